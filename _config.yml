@@ -1,0 +1,58 @@
+title: In-context learning without independence
+author: the icl-companion developers
+copyright: "2026"
+only_build_toc_files: false
+execute:
+  execute_notebooks: "off"  # papermill runs them; the extension swaps the executed ones in
+bibtex_bibfiles: [book/references.bib]
+parse:
+  myst_enable_extensions: [amsmath, colon_fence, deflist, dollarmath]
+sphinx:
+  config:
+    # The full list, because the default one has sphinx_thebe, which throws on every page.
+    extensions:
+      - sphinx_togglebutton
+      - sphinx_copybutton
+      - myst_nb
+      - jupyter_book
+      - sphinx_comments
+      - sphinx_external_toc
+      - sphinx_design
+      - sphinx_book_theme
+      - sphinxcontrib.bibtex
+      - sphinx-mathjax-offline
+      - sphinx_proof
+      - sphinx_exercise
+      - icl_companion.rendering.extension
+    include_patterns: [book/**, notebooks/*.py, index.md]
+    exclude_patterns: ["**/.*", notebooks/_*]
+    nb_custom_formats:
+      .py: [nbformat.reads, {as_version: 4}]
+    nb_merge_streams: true
+    myst_heading_anchors: 3
+    myst_dmath_double_inline: true
+    bibtex_reference_style: author_year
+    bibtex_default_style: plain
+    use_jupyterbook_latex: false
+    html_title: In-context learning without independence
+    html_static_path: [book/_static]
+    html_css_files: [book.css]
+    html_copy_source: false
+    html_theme_options:
+      navbar_persistent: []  # or theme 1.3 shows two search boxes and a dead menu button
+      home_page_in_toc: true
+      use_download_button: false
+      search_bar_text: Search this book
+    mathjax3_config:
+      tex:
+        macros:
+          E: '\mathbb{E}'
+          P: '\mathbb{P}'
+          R: '\mathbb{R}'
+          Var: '\operatorname{Var}'
+          TV: '\operatorname{TV}'
+          FFN: '\operatorname{FFN}'
+          disc: '\operatorname{disc}'
+          emp: '\operatorname{emp}'
+          norm: ['\lVert #1 \rVert', 1]
+          abs: ['\lvert #1 \rvert', 1]

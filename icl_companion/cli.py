@@ -1,0 +1,170 @@
+"""The `icl-companion` command. Each command imports what it needs, so that `--help` is quick."""
+
+import os
+import signal
+import sys
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from icl_companion.errors import CompanionError, InputError
+from icl_companion.runner import folders
+from icl_companion.runner.batch import console, run_tasks
+from icl_companion.runner.book import PLAN_NAME, Plan, refresh
+from icl_companion.runner.execute import CELL_TIMEOUT, Settings, Task
+from icl_companion.runner.files import read_mapping
+from icl_companion.runner.notebook import Notebook
+from icl_companion.runner.sources import Sources
+
+app = typer.Typer(
+    help="Build the companion book, or run its notebooks with parameters of your own.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class Profile(StrEnum):
+    BOOK = "book"
+    QUICK = "quick"
+
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+DEFAULT_JOBS = min(CORES, 4)  # a notebook may take 4 GB
+ProfileOption = Annotated[Profile, typer.Option(help="The book's sizes, or small ones.")]
+Jobs = Annotated[int, typer.Option(min=1, help="Notebooks to run at once.")]
+Offline = Annotated[bool, typer.Option("--offline", help="Never try to download a model.")]
+CellTimeout = Annotated[int, typer.Option(min=1, help="Seconds that one cell may take.")]
+
+
+@app.command()
+def build(
+    profile: ProfileOption = Profile.BOOK,
+    out: Annotated[Path | None, typer.Option(help="[default: _build, or _build/quick]")] = None,
+    jobs: Jobs = DEFAULT_JOBS,
+    published: Annotated[
+        bool, typer.Option("--published", help="Run nothing: show the published results.")
+    ] = False,
+    offline: Offline = False,
+    force: Annotated[bool, typer.Option("--force", help="Rerun every notebook.")] = False,
+    fallback: Annotated[
+        bool, typer.Option(help="Show published results where a model cannot be had.")
+    ] = True,
+    cell_timeout: CellTimeout = CELL_TIMEOUT,
+) -> None:
+    """Run the notebooks whose results are stale, and write the HTML book."""
+    from icl_companion.rendering import site
+
+    if published and (force or profile is Profile.QUICK):
+        raise InputError("--published runs nothing, so it takes neither --force nor a profile.")
+    sources = Sources.find()
+    out = out or Path("_build/quick" if profile is Profile.QUICK else "_build")
+    site.require_buildable(sources, out)
+    with folders.locked(out / ".lock", lambda: console.print(f"Waiting for a build in {out}")):
+        if published:
+            plan = Plan(published=dict.fromkeys(sources.notebooks, ""))
+        else:
+            settings = Settings(offline, cell_timeout)
+            plan = refresh(sources, out, profile, settings, jobs, force=force, fallback=fallback)
+        plan.write(out)
+        console.print("Writing the pages")
+        changed = site.render(sources, out)
+    for stem, cause in plan.published.items():
+        if cause:
+            console.print(f"The pages of {stem} show the published results. {cause}")
+    console.print(f"The book is {'ready' if changed else 'unchanged'}: {out / 'html/index.html'}")
+
+
+class _TakesPairs(typer.core.TyperCommand):
+    """typer cannot declare an option that both repeats and takes two words, as `-p` does."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        next(option for option in self.params if option.name == "parameter").nargs = 2
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_TakesPairs)
+def run(
+    notebook: Annotated[str, typer.Argument(help="A stem, or the path of a .py or .ipynb file.")],
+    parameter: Annotated[
+        list[str] | None,
+        typer.Option("-p", "--parameter", metavar="NAME VALUE", help="Set one parameter."),
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("-f", "--file", help="A YAML file of parameters; -p wins.")
+    ] = None,
+    profile: ProfileOption = Profile.BOOK,
+    out: Annotated[Path | None, typer.Option(help="[default: a new folder in runs/]")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if a check fails.")] = False,
+    offline: Offline = False,
+    threads: Annotated[int, typer.Option(min=1, help="Threads for torch.")] = 1,
+    cell_timeout: CellTimeout = CELL_TIMEOUT,
+) -> None:
+    """Run one notebook into a result folder, and print its checks."""
+    overrides = read_mapping(file) if file else {}
+    overrides |= {pair[0]: pair[1] for pair in parameter or []}
+    job = Notebook.load(Sources.find().notebook(notebook)).job(profile, overrides)
+    stem = job.notebook.stem
+    out = out or Path("runs", f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    if any(p.name == "results" and (p.parent / PLAN_NAME).exists() for p in out.resolve().parents):
+        raise InputError(f"{out} is among a book's results, which only `build` writes.")
+    folders.require_replaceable(out)
+
+    console.print(f"Running {stem}")
+    [outcome] = run_tasks([Task(job, out, label=stem)], Settings(offline, cell_timeout, threads), 1)
+    if isinstance(outcome, CompanionError):
+        raise outcome
+    for check in outcome.checks:
+        comparison = f"{check.measured:.4g} {check.relation} {check.threshold:.4g}"
+        console.print(f"  {'passed' if check.passed else 'FAILED'}  {check.name}: {comparison}")
+    for warning in outcome.provenance["warnings"]:
+        console.print(f"  warning: {warning.strip()}")
+    console.print(f"The result is in {out}")
+    if strict and outcome.failed_checks:
+        raise CompanionError(f"{len(outcome.failed_checks)} check(s) of {stem} failed.")
+
+
+@app.command("list")
+def list_(
+    notebook: Annotated[str | None, typer.Argument(help="A stem or a path.")] = None,
+) -> None:
+    """List the notebooks, or one notebook's parameters."""
+    sources = Sources.find()
+    if notebook is None:
+        width = max(map(len, sources.notebooks), default=0)
+        for stem, path in sources.notebooks.items():
+            console.print(f"{stem:{width}}  {Notebook.load(path).title.removeprefix('Notebook: ')}")
+        return
+    for name, declared in Notebook.load(sources.notebook(notebook)).parameters.items():
+        notes = filter(None, [declared.allowed, declared.quick and f"quick {declared.quick}"])
+        console.print(f"{name}: {declared.annotation} = {declared.default!r}", style="bold", end="")
+        console.print("".join(f"; {note}" for note in notes), style="dim")
+        console.print(f"    {declared.help}")
+
+
+@app.command()
+def publish(out: Annotated[Path, typer.Option(help="The build to take.")] = Path("_build")) -> None:
+    """Refresh published/ in the current folder from a full, passing build."""
+    from icl_companion.runner.publish import publish
+
+    sources = Sources.find()
+    if sources.root != Path.cwd():
+        raise InputError("The current folder holds no sources of the book to publish into.")
+    with folders.locked(out / ".lock"):
+        console.print(f"Published {publish(sources, out) / 1e6:.1f} MB")
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as cleanly as on Ctrl-C
+    try:
+        app()
+    except CompanionError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""From result folders to pages: the Sphinx extension and the HTML build. Never imports torch."""

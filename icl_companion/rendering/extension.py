@@ -1,0 +1,92 @@
+"""The Sphinx extension that `_config.yml` loads. It executes nothing: it reads result folders."""
+
+import posixpath
+import re
+from pathlib import Path
+from typing import Any
+
+from docutils import nodes
+from sphinx.application import Sphinx
+from sphinx.environment import BuildEnvironment
+from sphinx.errors import SphinxError
+
+from icl_companion.rendering import markup
+from icl_companion.rendering.notebook_pages import notebook_page
+from icl_companion.rendering.numbering import use_paper_numbers
+from icl_companion.rendering.session import Session, session
+from icl_companion.rendering.site import STAMP_NAME
+from icl_companion.rendering.store import Store
+from icl_companion.runner.sources import Sources
+
+_ROLES = ("value", "interval", "samples", "param")
+_QUICK_NOTICE = (
+    "This is the quick profile: a smoke test at small sizes. Its numbers and figures are not "
+    "the book's, and may not support the text."
+)
+
+
+class ResultsError(SphinxError):
+    category = "The book's results are not fit to show"
+
+
+def _start(app: Sphinx) -> None:
+    root = Path(app.srcdir)
+    store = Store(Sources(root), root / app.config.icl_build_folder)
+    if store.problems:
+        raise ResultsError("\n".join(store.problems))
+    app.icl_session = Session(store)  # type: ignore[attr-defined]
+    (Path(app.outdir) / STAMP_NAME).unlink(missing_ok=True)
+
+
+def _reread_everything(app: Sphinx, env: BuildEnvironment, *changes: Any) -> list[str]:
+    """Sphinx would otherwise keep old numbers, and forget old complaints, in unchanged pages."""
+    return sorted(env.found_docs)
+
+
+def _swap_in_notebook(app: Sphinx, docname: str, source: list[str]) -> None:
+    if str(app.env.doc2path(docname)).endswith(".py"):
+        entry = session(app.env).use(posixpath.basename(docname), docname)
+        source[0] = notebook_page(entry, source[0], docname)
+
+
+def _finish_page(app: Sphinx, doctree: nodes.document) -> None:
+    current = session(app.env)
+    for kind in (nodes.math, nodes.math_block):
+        for formula in doctree.findall(kind):
+            if re.search(rf"\{{({'|'.join(_ROLES)})\}}`", formula.astext()):
+                current.complain("a role does not expand inside a formula", formula)
+
+    notices = [_QUICK_NOTICE] if current.store.plan.profile == "quick" else []
+    stems = sorted(current.stems_by_page[app.env.docname])
+    notices += filter(None, (current.store[stem].notice for stem in stems))
+    if notices and (section := doctree.next_node(nodes.section)):
+        paragraphs = [nodes.paragraph(text=notice) for notice in notices]
+        section.insert(1, nodes.container("", *paragraphs, classes=["build-notice"]))
+
+
+def _refuse_if_incomplete(app: Sphinx, env: BuildEnvironment) -> None:
+    if complaints := session(env).complaints:
+        raise ResultsError(f"{complaints} number(s), figure(s) or table(s) are missing.")
+
+
+def _copy_assets(app: Sphinx, error: Exception | None) -> None:
+    if error is None and app.builder.format == "html":
+        session(app.env).store.copy_assets(Path(app.outdir))
+
+
+def setup(app: Sphinx) -> dict[str, Any]:
+    app.add_config_value("icl_build_folder", "_build", "")
+    for role in _ROLES:
+        app.add_role(role, markup.NumberRole())
+    app.add_directive("result-figure", markup.ResultFigure)
+    app.add_directive("result-table", markup.ResultTable)
+    app.add_directive("checks", markup.Checks)
+    app.add_directive("implementation", markup.Implementation)
+    app.connect("builder-inited", _start)
+    app.connect("env-get-outdated", _reread_everything)
+    app.connect("source-read", _swap_in_notebook)
+    app.connect("doctree-read", _finish_page)
+    app.connect("env-updated", _refuse_if_incomplete)
+    app.connect("env-get-updated", use_paper_numbers, priority=900)
+    app.connect("build-finished", _copy_assets)
+    return {"parallel_read_safe": False}

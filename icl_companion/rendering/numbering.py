@@ -1,0 +1,30 @@
+"""Gives statements the paper's numbers, where sphinx-proof would number them by position.
+
+The label decides: `lemma-3` is the paper's Lemma 3, and `lemma-3a` is our repair of it. Any other
+statement is the companion's own, and is numbered C1, C2, ... within its kind.
+"""
+
+import re
+from typing import Any
+
+from sphinx.application import Sphinx
+
+
+def use_paper_numbers(app: Sphinx, env: Any) -> list[str]:
+    """An `env-get-updated` hook. It writes sphinx-proof's private tables, hence the pin."""
+    own: dict[str, list[tuple[Any, dict[str, Any], str]]] = {}
+    for label, statement in getattr(env, "proof_list", {}).items():
+        if statement["nonumber"]:
+            continue
+        numbers = env.toc_fignumbers.get(statement["docname"], {}).get(statement["countertype"], {})
+        if label not in numbers:
+            continue
+        if numbered := re.fullmatch(rf"{statement['realtype']}-(\d+[a-z]?)", label):
+            numbers[label] = (numbered[1],)
+        else:
+            own.setdefault(statement["realtype"], []).append((numbers[label], numbers, label))
+    for statements in own.values():
+        statements.sort(key=lambda statement: statement[0])
+        for count, (_, numbers, label) in enumerate(statements, start=1):
+            numbers[label] = (f"C{count}",)
+    return []

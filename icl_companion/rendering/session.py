@@ -1,0 +1,35 @@
+"""What the extension knows during one Sphinx build."""
+
+from collections import defaultdict
+from typing import Any
+
+from sphinx.environment import BuildEnvironment
+from sphinx.util import logging
+
+from icl_companion.rendering.store import Entry, Store
+
+_logger = logging.getLogger(__name__)
+
+
+class Session:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.complaints = 0
+        self.stems_by_page: dict[str, set[str]] = defaultdict(set)
+
+    def use(self, stem: str, docname: str) -> Entry:
+        """A notebook's results, noting that this page shows them."""
+        entry = self.store[stem]
+        self.stems_by_page[docname].add(stem)
+        return entry
+
+    def complain(self, message: str, location: Any) -> None:
+        """A warning that fails the build even without `-W`."""
+        self.complaints += 1
+        _logger.warning(message, location=location)
+
+
+def session(env: BuildEnvironment) -> Session:
+    # Kept on the application, because Sphinx pickles the environment for the next build.
+    current: Session = env.app.icl_session  # type: ignore[attr-defined]
+    return current

@@ -1,0 +1,74 @@
+"""The results that a Sphinx build draws on, each vetted once."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from icl_companion import palette, results
+from icl_companion.errors import CompanionError
+from icl_companion.runner import folders
+from icl_companion.runner.book import Plan, why_run
+from icl_companion.runner.execute import flaws
+from icl_companion.runner.fingerprint import why_stale
+from icl_companion.runner.notebook import Notebook
+from icl_companion.runner.sources import Sources, suggestion
+
+ASSETS = "_results"  # the folder of the site that holds figures, tables and notebooks
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One notebook's results, and what a reader must be told about where they come from."""
+
+    stem: str
+    folder: Path
+    results: results.Results
+    notice: str = ""
+
+
+class Store:
+    def __init__(self, sources: Sources, out: Path) -> None:
+        self.plan = Plan.read(out)
+        self.entries: dict[str, Entry] = {}
+        self.problems: list[str] = []
+        for stem, path in sources.notebooks.items():
+            try:
+                folder = self.plan.folder(stem, sources, out)
+                self.entries[stem] = self._vet(Notebook.load(path), folder)
+            except CompanionError as error:
+                self.problems.append(f"{stem}: {error}")
+
+    def __getitem__(self, stem: str) -> Entry:
+        if stem not in self.entries:
+            raise CompanionError(f"no notebook {stem!r}. {suggestion(stem, self.entries)}")
+        return self.entries[stem]
+
+    def _vet(self, notebook: Notebook, folder: Path) -> Entry:
+        stem, notice = notebook.stem, ""
+        if stem not in self.plan.published:
+            if reason := why_run(notebook.job(self.plan.profile), folder):
+                raise CompanionError(f"{reason}. Run `icl-companion build`.")
+        elif not folder.is_dir():
+            raise CompanionError("it has no published results. Run `icl-companion build`.")
+        recorded = results.read(folder)
+        if found := flaws(recorded):
+            raise CompanionError("; ".join(found))
+        if stem in self.plan.published:
+            notice = f"The results of {stem} are the published ones, not computed by this build."
+            notice = f"{notice} {self.plan.published[stem]}".strip()
+            if reason := why_stale(recorded, notebook.job("book"), code_only=True):
+                notice += f" They may be out of date: {reason} after they were computed."
+        return Entry(stem, folder, recorded, notice)
+
+    def copy_assets(self, site: Path) -> None:
+        """Put each result's files in the site, with a dark copy of each SVG."""
+        shutil.rmtree(site / ASSETS, ignore_errors=True)
+        for stem, entry in self.entries.items():
+            for pattern in (folders.NOTEBOOK_NAME, "figures/*.svg", "figures/*.pdf", "tables/*"):
+                for file in entry.folder.glob(pattern):
+                    copy = site / ASSETS / stem / file.name
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(file, copy)
+                    if file.suffix == ".svg":
+                        dark = palette.darken(file.read_text(encoding="utf-8"))
+                        copy.with_suffix(".dark.svg").write_text(dark, encoding="utf-8")

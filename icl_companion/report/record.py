@@ -1,0 +1,124 @@
+"""A notebook's record of its values, checks, tables and figures."""
+
+import io
+import os
+import re
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from IPython.display import Image, display
+from matplotlib.figure import Figure
+
+from icl_companion import results, spreadsheet
+from icl_companion.report.estimates import Estimate
+from icl_companion.report.style import use_style
+
+_WITHOUT_DATES: dict[str, dict[str, Any]] = {
+    "svg": {"Date": None},
+    "pdf": {"CreationDate": None},
+    "png": {},
+}
+
+
+class Record:
+    """Shows each result inline and, under `icl-companion`, stores it in the result folder.
+
+    Run by hand it writes nothing, and a cell may be run again. In a stored run a name may be
+    used once, so that no check or number silently replaces another.
+    """
+
+    def __init__(self) -> None:
+        folder = os.environ.get(results.FOLDER_VARIABLE)
+        self._folder = Path(folder) if folder else None
+        self._tables: set[str] = set()
+        self.results = results.Results()
+        if self._folder and (self._folder / results.FILE_NAME).exists():
+            raise ValueError("this run already has a Record; a notebook makes only one")
+        use_style()
+
+    def value(self, name: str, value: Any, *, samples: int | None = None) -> None:
+        """Record a number, an `Estimate` or a short text, for the prose to quote."""
+        self._claim(name, self.results.values)
+        if isinstance(value, Estimate):
+            entry = results.Value(value.value, (value.low, value.high), samples or value.samples)
+        else:
+            entry = results.Value(_plain(value), samples=samples)
+        self.results.values[name] = entry
+        self._save()
+        shown = f"{entry.value:.4g}" if isinstance(entry.value, float) else entry.value
+        interval = " (95%: {:.4g} to {:.4g})".format(*entry.interval) if entry.interval else ""
+        print(f"{name} = {shown}{interval}")
+
+    def check(self, name: str, measured: Any, relation: str, threshold: Any) -> None:
+        """Record the claim `measured relation threshold`. `name` states it in a short sentence."""
+        if relation not in results.RELATIONS:
+            raise ValueError(f"relation must be one of {list(results.RELATIONS)}, not {relation!r}")
+        others = [check for check in self.results.checks if check.name != name]
+        if self._folder and len(others) < len(self.results.checks):
+            raise ValueError(f"the check {name!r} is recorded twice")
+        measured, threshold = _plain(measured), _plain(threshold)
+        passed = bool(results.RELATIONS[relation](measured, threshold))
+        self.results.checks = [*others, results.Check(name, measured, relation, threshold, passed)]
+        self._save()
+        verdict = "passed" if passed else "FAILED"
+        print(f"{verdict}: {name} ({measured:.4g} {relation} {threshold:.4g})")
+
+    def table(self, name: str, table: pd.DataFrame) -> None:
+        """Record a table and show it. Its index is not stored."""
+        self._store_table(name, table)
+        display(table)
+
+    def figure(self, name: str, figure: Figure, table: pd.DataFrame, *, alt: str) -> None:
+        """Record a figure with the data behind it and its alt text, and show it."""
+        if not alt.strip():
+            raise ValueError(f"the figure {name!r} needs alt text")
+        self._store_table(name, table)
+        self.results.figures[name] = results.Figure(alt, table=name)
+        png = _render(figure, "png")
+        if self._folder:
+            for extension in results.FIGURE_FORMATS:
+                path = results.figure_path(self._folder, name, extension)
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(png if extension == "png" else _render(figure, extension))
+        self._save()
+        display(Image(png, alt=alt, width=720, metadata={"recorded_figure": name}))
+
+    def source(self, name: str, identity: str) -> None:
+        """Note in the provenance what an input was: a model's revision, a corpus's hash."""
+        self.results.provenance.setdefault("sources", {})[name] = identity
+        self._save()
+
+    def _store_table(self, name: str, table: pd.DataFrame) -> None:
+        self._claim(name, self._tables)
+        self._tables.add(name)
+        if self._folder:
+            path = results.table_path(self._folder, name)
+            path.parent.mkdir(exist_ok=True)
+            safe = table.astype(object).map(spreadsheet.protect).rename(columns=spreadsheet.protect)
+            safe.to_csv(path, index=False, encoding="utf-8", lineterminator="\n")
+
+    def _claim(self, name: str, taken: Container[str]) -> None:
+        if not re.fullmatch(r"\w+", name, re.ASCII):
+            raise ValueError(f"the name {name!r} must be letters, digits and underscores")
+        if self._folder and name in taken:
+            raise ValueError(f"the name {name!r} is recorded twice")
+
+    def _save(self) -> None:
+        if self._folder:
+            results.write(self.results, self._folder)
+
+
+def _plain(value: Any) -> Any:
+    """A tensor or a NumPy scalar as a Python number."""
+    value = value.item() if hasattr(value, "item") else value
+    if not isinstance(value, int | float | str):
+        raise TypeError(f"expected a number or a text, not {type(value).__name__}")
+    return value
+
+
+def _render(figure: Figure, extension: str) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=extension, metadata=_WITHOUT_DATES[extension])
+    return buffer.getvalue()

@@ -1,0 +1,28 @@
+"""Refusals that come before the work: a device that is absent, sizes that cannot fit."""
+
+import psutil
+import torch
+
+from icl_companion.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    """The named device, once it has shown that it can compute in float64."""
+    try:
+        device = torch.device(name)
+        torch.ones(1, dtype=torch.float64, device=device).sum().item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).splitlines()[0].split(". ")[0]
+        raise InputError(f"device {name!r} cannot be used here: {cause}.") from None
+    return device
+
+
+def require_memory(numbers: float, **sizes: object) -> None:
+    """Refuse if `numbers` float64 values would not fit in memory, naming the `sizes` to lower."""
+    needed, installed = 8 * numbers, psutil.virtual_memory().total
+    if needed > installed:
+        named = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+        raise InputError(
+            f"{named} would need about {needed / 1e9:,.0f} GB of memory, and this machine has "
+            f"{installed / 1e9:,.0f} GB. Choose smaller sizes."
+        )

@@ -1,0 +1,1 @@
+"""Parameters, execution through papermill, and reuse of results. Never imports torch."""

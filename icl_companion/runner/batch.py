@@ -1,0 +1,54 @@
+"""Runs tasks side by side, and shows their progress."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from icl_companion.errors import CompanionError
+from icl_companion.results import Results
+from icl_companion.runner.execute import Settings, Task, Workers, perform
+
+Outcome = Results | CompanionError
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def run_tasks(tasks: Sequence[Task], settings: Settings, jobs: int) -> list[Outcome]:
+    """Each task's results or its error, in order. A failure does not stop the others."""
+    workers, finished = Workers(), list[Task]()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+    def attend(task: Task) -> Outcome:
+        bar = progress.add_task(task.label, total=1)
+        outcome: Outcome
+        try:
+            outcome = perform(task, settings, workers, lambda x: progress.update(bar, completed=x))
+        except CompanionError as error:
+            outcome = error
+        except OSError as error:
+            outcome = CompanionError(f"{task.folder} could not be written: {error.strerror}.")
+        progress.remove_task(bar)
+        finished.append(task)
+        if not workers.stopped.is_set():
+            announce(task, outcome, len(finished), len(tasks))
+        return outcome
+
+    # The threads only wait: each notebook runs in a process of its own.
+    with progress, ThreadPoolExecutor(jobs) as pool:
+        try:
+            return list(pool.map(attend, tasks))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            workers.stop()
+
+
+def announce(task: Task, outcome: Outcome, finished: int, total: int) -> None:
+    if isinstance(outcome, Results):
+        passed = len(outcome.checks) - len(outcome.failed_checks)
+        seconds = outcome.provenance["seconds"]
+        state = f"{passed} of {len(outcome.checks)} checks passed, {seconds:.0f} s"
+    else:
+        state = "no result"
+    console.print(f"[{finished}/{total}] {task.label}: {state}")

@@ -1,0 +1,103 @@
+"""Brings the book's result folders up to date, and tells the renderer where each one is."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+from icl_companion import results
+from icl_companion.errors import CompanionError, InputError, ModelUnavailableError
+from icl_companion.runner import folders
+from icl_companion.runner.batch import console, run_tasks
+from icl_companion.runner.execute import Settings, Task, flaws
+from icl_companion.runner.fingerprint import why_stale
+from icl_companion.runner.notebook import Job, Notebook
+from icl_companion.runner.sources import Sources
+
+PLAN_NAME = "build.json"
+
+
+@dataclass
+class Plan:
+    """What the last build in a folder did, kept so that plain `jupyter-book build` can follow."""
+
+    profile: str = "book"
+    # Notebooks whose pages show the published results, each with the reason if it is a fallback.
+    published: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, out: Path) -> Self:
+        try:
+            return cls(**json.loads((out / PLAN_NAME).read_text(encoding="utf-8")))
+        except (OSError, ValueError, TypeError):
+            return cls()
+
+    def write(self, out: Path) -> None:
+        (out / PLAN_NAME).write_text(json.dumps(asdict(self), indent=1), encoding="utf-8")
+
+    def folder(self, stem: str, sources: Sources, out: Path) -> Path:
+        return sources.published / stem if stem in self.published else out / "results" / stem
+
+
+def why_run(job: Job, folder: Path) -> str | None:
+    """Why the result in `folder` cannot stand for this job, or None if it can."""
+    folders.recover(folder)
+    if not folder.exists():
+        return "it has no result yet"
+    try:
+        recorded = results.read(folder)
+    except results.NewerFormatError:
+        raise
+    except InputError:
+        return f"its {results.FILE_NAME} is missing or damaged"
+    return why_stale(recorded, job) or folders.why_incomplete(folder, recorded)
+
+
+def refresh(
+    sources: Sources,
+    out: Path,
+    profile: str,
+    settings: Settings,
+    jobs: int,
+    *,
+    force: bool = False,
+    fallback: bool = True,
+) -> Plan:
+    """Run each notebook whose result is missing or stale. Raise unless all end up sound."""
+    tasks = []
+    for stem, path in sources.notebooks.items():
+        job, folder = Notebook.load(path).job(profile), out / "results" / stem
+        reason = "--force was given" if force else why_run(job, folder)
+        if not reason and flaws(results.read(folder)):
+            reason = "its result has a failed check or a warning"
+        if reason:
+            folders.require_replaceable(folder)
+            console.print(f"{stem} will run: {reason}")
+            tasks.append(Task(job, folder, strict=True, label=stem))
+    console.print(f"{len(sources.notebooks) - len(tasks)} up to date, {len(tasks)} to run")
+    # Longest first, so that no core sits idle while one long notebook finishes.
+    tasks.sort(key=lambda task: -_published_seconds(sources, task.label))
+
+    plan, errors = Plan(profile), []
+    for task, outcome in zip(tasks, run_tasks(tasks, settings, jobs), strict=True):
+        can_fall_back = fallback and (sources.published / task.label).is_dir()
+        if isinstance(outcome, ModelUnavailableError) and can_fall_back:
+            plan.published[task.label] = str(outcome)
+        elif isinstance(outcome, CompanionError):
+            errors.append(outcome)
+    raise_together(errors)
+    return plan
+
+
+def raise_together(errors: list[CompanionError]) -> None:
+    """Raise one error that carries each distinct message; it is bad input only if all are."""
+    if errors:
+        kind = InputError if all(isinstance(e, InputError) for e in errors) else CompanionError
+        raise kind("\n".join(dict.fromkeys(map(str, errors))))
+
+
+def _published_seconds(sources: Sources, stem: str) -> float:
+    try:
+        return float(results.read(sources.published / stem).provenance.get("seconds", 0))
+    except InputError:
+        return 0

@@ -1,0 +1,59 @@
+"""Reads text and YAML files as people save them."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from icl_companion.errors import InputError
+
+MAX_YAML_BYTES = 1_000_000
+
+
+def read_text(path: Path) -> str:
+    """A file's text, from UTF-8, UTF-16 or Windows-1252, with plain newlines."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every scalar as text, for the parameter's declared type to decide."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f"{key.value!r} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Lists, mappings and text. `origin` names the text in an error."""
+    try:
+        return yaml.load(text, Loader=_TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError):
+        raise InputError(f"{origin} is not YAML text.") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A YAML file of `name: value` lines."""
+    if path.is_file() and path.stat().st_size > MAX_YAML_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_YAML_BYTES:,} bytes.")
+    document = parse_yaml(read_text(path), str(path)) or {}
+    if not isinstance(document, dict):
+        raise InputError(f"{path} must hold `name: value` lines.")
+    return document

@@ -1,0 +1,170 @@
+"""A notebook's parameters: how its cell declares them, and what values they accept.
+
+    # Demonstrations in the prompt, N.
+    n_blocks: int = 8  # in [1, 512]; quick 4
+
+The comment above is the help. The one behind may give a range (`in [1, 512]`, `in (0, 1)`) or
+choices (`one of a, b`), and the quick profile's value. Any other text there is help too.
+"""
+
+import ast
+import json
+import math
+import re
+import reprlib
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from icl_companion.errors import InputError
+from icl_companion.runner.files import parse_yaml
+
+_RANGE = re.compile(r"in ([\[(])([-+.\de]+|-inf), ?([-+.\de]+|inf)([\])])")
+_SEEDS = "in [0, 4294967295]"
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_WORDS = {"int": "a whole number", "float": "a finite number", "bool": "true or false"}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    annotation: str
+    default: Any
+    help: str = ""
+    allowed: str = ""
+    quick: str | None = None
+
+    def convert(self, given: Any) -> Any:
+        """The value of the declared type that `given`, often text, stands for."""
+        kind, optional = self.annotation.removesuffix(" | None"), "| None" in self.annotation
+        if optional and (given is None or given in ("", "~", "null", "none", "None")):
+            return None
+        if not kind.startswith("list["):
+            return self._scalar(given, kind)
+        if isinstance(given, str):
+            given = parse_yaml(given if given.lstrip()[:1] == "[" else f"[{given}]", self.name)
+        if not isinstance(given, list) or not given:
+            raise self._refusal("a list of one or more values, such as [1, 2]", given)
+        return [self._scalar(item, kind[5:-1]) for item in given]
+
+    def _scalar(self, given: Any, kind: str) -> Any:
+        try:
+            value = _parse(given, kind)
+        except (ValueError, KeyError, InvalidOperation):
+            raise self._refusal(_WORDS.get(kind, "text"), given) from None
+        if not _is_allowed(value, self.allowed):
+            raise self._refusal(self.allowed, given)
+        return value
+
+    def _refusal(self, wanted: str, given: Any) -> InputError:
+        return InputError(f"{self.name} must be {wanted}, not {reprlib.repr(given)}.")
+
+
+def _parse(given: Any, kind: str) -> Any:
+    if given is None or isinstance(given, list | dict):
+        raise ValueError
+    if kind == "str":
+        return str(given)
+    text = str(given).strip().replace("\N{MINUS SIGN}", "-")
+    if kind == "bool":
+        return _TRUTH[text.lower()]
+    if not math.isfinite(float(text)):
+        raise ValueError
+    if kind == "float":
+        return float(text)
+    if (number := Decimal(text)) != number.to_integral_value():
+        raise ValueError
+    return int(number)
+
+
+def _is_allowed(value: Any, allowed: str) -> bool:
+    if bounds := _RANGE.fullmatch(allowed):
+        low, high = float(bounds[2]), float(bounds[3])
+        above = value >= low if bounds[1] == "[" else value > low
+        return bool(above and (value <= high if bounds[4] == "]" else value < high))
+    return not allowed or str(value) in allowed.removeprefix("one of ").split(", ")
+
+
+def declared(cell: str) -> dict[str, Parameter]:
+    """The parameters that a `parameters` cell declares."""
+    lines = cell.split("\n")
+    found = {}
+    for name, annotation, value in _assignments(cell):
+        above = []
+        for line in reversed(lines[: value.lineno - 1]):
+            if not line.startswith("#"):
+                break
+            above.append(line.lstrip("# "))
+        behind = lines[(value.end_lineno or 0) - 1].encode()[value.end_col_offset :].decode()
+        found[name] = _declaration(name, annotation, value, above[::-1], behind.strip("# "))
+    return found
+
+
+def _declaration(
+    name: str, annotation: ast.expr | None, value: ast.expr, help_: list[str], comment: str
+) -> Parameter:
+    try:
+        default = ast.literal_eval(value)
+    except ValueError:
+        raise InputError(f"the default of {name} must be a literal") from None
+    allowed, quick = _SEEDS if name == "seed" else "", None
+    kind = ast.unparse(annotation) if annotation else _type_of(default)
+    with suppress(ValueError):
+        if kind.startswith("Literal["):
+            choices = ast.literal_eval(kind.removeprefix("Literal"))
+            kind, allowed = _type_of(choices[0]), f"one of {', '.join(map(str, choices))}"
+    if not re.fullmatch(r"(int|float|bool|str|list\[(int|float|bool|str)\])( \| None)?", kind):
+        raise InputError(f"{name} must be an int, float, bool, str or a list of one, not {kind}")
+    for clause in filter(None, map(str.strip, comment.split(";"))):
+        if _RANGE.fullmatch(clause) or clause.startswith("one of "):
+            allowed = clause
+        elif clause.startswith("quick "):
+            quick = clause.removeprefix("quick ")
+        else:
+            help_.append(clause)
+    return Parameter(name, kind, default, " ".join(help_), allowed, quick)
+
+
+def _type_of(default: Any) -> str:
+    if isinstance(default, list) and default:
+        mixed = any(isinstance(item, float) for item in default)
+        return f"list[{'float' if mixed else _type_of(default[0])}]"
+    return "str | None" if default is None else type(default).__name__
+
+
+def _assignments(cell: str) -> list[tuple[str, ast.expr | None, ast.expr]]:
+    try:
+        statements = ast.parse(cell).body
+    except SyntaxError as error:
+        raise InputError(f"line {error.lineno} is not Python: {error.msg}") from None
+    found: list[tuple[str, ast.expr | None, ast.expr]] = []
+    for statement in statements:
+        match statement:
+            case ast.AnnAssign(target=ast.Name(name), annotation=kind, value=ast.expr() as value):
+                found.append((name, kind, value))
+            case ast.Assign(targets=[ast.Name(name)], value=value):
+                found.append((name, None, value))
+            case _:
+                raise InputError(f"line {statement.lineno} is not `name: type = value`")
+    return found
+
+
+def with_values(cell: str, values: dict[str, Any]) -> str:
+    """The cell with its defaults replaced by `values`, and its comments kept."""
+    lines = cell.encode().split(b"\n")  # ast counts columns in bytes
+    for name, _, old in reversed(_assignments(cell)):
+        if repr(values[name]) != repr(ast.literal_eval(old)):
+            first, last = old.lineno - 1, (old.end_lineno or 0) - 1
+            before, after = lines[first][: old.col_offset], lines[last][old.end_col_offset :]
+            lines[first : last + 1] = [before + _literal(values[name]).encode() + after]
+    return b"\n".join(lines).decode()
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, str):  # plain papermill cannot read a line with a second "=" or "#"
+        return json.dumps(value, ensure_ascii=False).replace("=", r"\x3d").replace("#", r"\x23")
+    return repr(value)

@@ -1,0 +1,177 @@
+"""The process that executes one notebook through papermill.
+
+It reads one line of JSON, and answers with a line for each cell and one at the end. When its
+standard input closes, for whatever reason the runner has gone, it kills its kernel and exits.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jupytext
+import nbformat
+import papermill
+import psutil
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import CellTimeoutError, DeadKernelError
+from papermill.engines import NBClientEngine, papermill_engines
+
+from icl_companion.runner.folders import NOTEBOOK_NAME
+from icl_companion.runner.parameters import with_values
+from icl_companion.runner.sources import PACKAGE
+
+KERNELSPEC = {"name": "python3", "display_name": "Python 3", "language": "python"}
+
+
+def parse_notebook(text: str, suffix: str) -> Any:
+    """A clean notebook object, with a `python3` kernelspec and repeatable cell ids."""
+    notebook = jupytext.reads(text, fmt="py:percent" if suffix == ".py" else "ipynb")
+    notebook.metadata = nbformat.from_dict({"kernelspec": KERNELSPEC})
+    notebook.nbformat_minor = 5
+    for index, cell in enumerate(notebook.cells):
+        cell.id = f"cell-{index}"
+        cell.metadata = nbformat.from_dict({"tags": cell.metadata.get("tags", [])})
+        if cell.cell_type == "code":
+            cell.outputs, cell.execution_count = [], None
+    return notebook
+
+
+def _kernel_manager(sockets: str) -> type[AsyncKernelManager]:
+    class ThisPython(AsyncKernelManager):
+        """Starts this interpreter, whatever kernelspecs the machine has."""
+
+        def __init__(self, **traits: Any) -> None:
+            super().__init__(**traits, connection_file=f"{sockets}/kernel.json")
+            if os.name == "posix" and len(sockets) < 80:  # a socket's path has a short limit
+                self.transport, self.ip = "ipc", f"{sockets}/kernel"
+
+        @property
+        def kernel_spec(self) -> KernelSpec:
+            command = [sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+            return KernelSpec(argv=[*command, "--HistoryManager.enabled=False"], language="python")
+
+    return ThisPython
+
+
+def _execute(request: dict[str, Any], sockets: str, send: Callable[..., None]) -> None:
+    notebook = parse_notebook(request["text"], request["suffix"])
+    for cell in notebook.cells:
+        if "parameters" in cell.metadata.tags:
+            cell.source = with_values(cell.source, request["values"])
+    current = None
+
+    class Engine(NBClientEngine):  # type: ignore[misc]
+        """Keeps hold of the running notebook, which papermill drops when the kernel dies."""
+
+        @classmethod
+        def execute_managed_notebook(cls, nb_man: Any, *args: Any, **kwargs: Any) -> Any:
+            nonlocal notebook
+            notebook = nb_man.nb
+            return super().execute_managed_notebook(nb_man, *args, **kwargs)
+
+    def on_cell_execute(cell: Any, cell_index: int) -> None:
+        nonlocal current
+        current = cell
+        send(progress=cell_index / len(notebook.cells))
+
+    papermill_engines.register("icl-companion", Engine)
+    failure = None
+    try:
+        papermill.execute_notebook(
+            notebook,
+            None,
+            engine_name="icl-companion",
+            kernel_manager_class=_kernel_manager(sockets),
+            progress_bar=False,
+            execution_timeout=request["cell_timeout"],
+            on_cell_execute=on_cell_execute,
+            force_raise_errors=True,
+            shutdown_kernel="immediate",
+        )
+    except papermill.PapermillExecutionError:
+        pass  # found below, along with the sys.exit(0) that papermill lets pass
+    except CellTimeoutError:
+        failure = ("TimeLimit", f"it ran past the limit of {request['cell_timeout']} s a cell")
+    except DeadKernelError:
+        failure = ("KernelDied", "the kernel was killed, perhaps for lack of memory")
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    errors = [(out.ename, out.evalue) for out in outputs if out.output_type == "error"]
+    _save(notebook, Path(request["folder"]))
+    send(
+        failure=errors[0] if errors else failure,
+        cell=_describe(current, notebook),
+        warnings=[_without_paths(out.text) for out in outputs if out.get("name") == "stderr"],
+    )
+
+
+def _describe(cell: Any, notebook: Any) -> str:
+    code = [other for other in notebook.cells if other.cell_type == "code"]
+    for number, other in enumerate(code, start=1):
+        if other is cell:
+            return f"code cell {number} (`{cell.source.strip().splitlines()[0]}`)"
+    return "start-up"
+
+
+def _save(notebook: Any, folder: Path) -> None:
+    notebook.metadata.pop("papermill", None)
+    for cell in notebook.cells:
+        cell.metadata = nbformat.from_dict({"tags": cell.metadata.get("tags", [])})
+        for output in cell.get("outputs", []):
+            if output.output_type == "stream":
+                output.text = _without_paths(output.text)
+    (folder / NOTEBOOK_NAME).write_text(nbformat.writes(notebook), encoding="utf-8", newline="\n")
+
+
+def _without_paths(text: str) -> str:
+    """A Python warning quotes its file, which would put this machine's layout in a result."""
+    for folder in (sys.prefix, PACKAGE.parent, Path.cwd(), tempfile.gettempdir(), Path.home()):
+        if len(Path(folder).parts) > 1:
+            text = text.replace(f"{folder}{os.sep}", "")
+    return text
+
+
+def _die_with_runner(sockets: tempfile.TemporaryDirectory[str]) -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    _kill_descendants()
+    sockets.cleanup()
+    os._exit(1)
+
+
+def _kill_descendants() -> None:
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
+
+
+def main() -> None:
+    # The kernel inherits standard output, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "w", encoding="utf-8", buffering=1)
+    os.dup2(2, 1)
+
+    def send(**message: Any) -> None:
+        with suppress(OSError):
+            answers.write(json.dumps(message) + "\n")
+
+    request = json.loads(sys.stdin.readline())
+    sockets = tempfile.TemporaryDirectory(prefix="icl-", ignore_cleanup_errors=True)
+    threading.Thread(target=_die_with_runner, args=[sockets], daemon=True).start()
+    try:
+        _execute(request, sockets.name, send)
+    except Exception as error:
+        send(failure=(type(error).__name__, str(error)), cell="the runner", warnings=[])
+    finally:
+        _kill_descendants()
+        sockets.cleanup()
+
+
+if __name__ == "__main__":
+    main()

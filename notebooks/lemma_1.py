@@ -1,0 +1,286 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Notebook: a layer is one gradient step
+#
+# We build the dual model of a random Transformer layer, take one gradient step on it by autograd,
+# and compare its prediction with the layer's own output. Then we remove each ingredient of the
+# construction in turn, to see that the comparison can fail.
+
+# %% tags=["parameters"]
+# Seed of every random draw.
+seed: int = 0
+# Where to compute: cpu, cuda, cuda:1, ...
+device: str = "cpu"
+# Demonstrations in a prompt, N.
+n_blocks: int = 8  # in [1, 4096]
+# Tokens in each demonstration and in the query, L.
+block_length: int = 4  # in [1, 4096]
+# Dimension of a token.
+dim: int = 16  # in [2, 1024]
+# Numbers of heads to try. The first is used wherever the number is not varied.
+head_counts: list[int] = [2, 1, 4, 8]  # in [1, 64]
+# Learning rates to try.
+etas: list[float] = [1e-6, 1e-3, 1.0, 1e3, 1e6]  # in [1e-100, 1e100]
+# Numbers of random features to try, M.
+feature_counts: list[int] = [4, 16, 64, 256, 1024, 4096]  # in [1, 1e6]; quick [4, 64, 256]
+# Independent draws of a layer and a prompt.
+trials: int = 200  # in [2, 1e5]; quick 20
+
+# %%
+from dataclasses import replace
+from functools import partial
+
+import pandas as pd
+import seaborn as sns
+import torch
+from torch import Tensor
+
+from icl_companion.report import (
+    Colour,
+    Record,
+    choose_device,
+    mean,
+    new_figure,
+    plot_estimates,
+    require_memory,
+)
+from icl_companion.theory.attention import softmax_attention, uniform_attention
+from icl_companion.theory.dual import DualProblem, effective_ffn, layer_dual
+from icl_companion.theory.features import draw_directions, exact_features, positive_features
+from icl_companion.theory.kernels import prf_attention
+from icl_companion.theory.sampling import normal
+from icl_companion.theory.transformer import Layer, merge_heads
+
+record = Record()
+generator = torch.Generator().manual_seed(seed)
+on = choose_device(device)
+n_training, n_tokens = n_blocks * block_length, (n_blocks + 1) * block_length
+require_memory(
+    8 * max(head_counts) * (n_tokens + dim) * (n_tokens + dim + max(feature_counts)),
+    n_blocks=n_blocks,
+    block_length=block_length,
+    head_counts=head_counts,
+    feature_counts=feature_counts,
+)
+TOLERANCE = 1e-12  # rounding in float64, with room for sums of a few thousand terms
+
+# %% [markdown]
+# ## A layer, a prompt and the two ways to an output
+#
+# Each trial draws a new layer and a new prompt of Gaussian tokens. The *error* of a prediction is
+# its distance from the layer's output at the last token, relative to the length of that output.
+
+
+# %%
+def draw(heads: int = head_counts[0]) -> tuple[Layer, Tensor]:
+    layer = Layer.random(dim, heads=heads, generator=generator, device=on)
+    return layer, normal(n_tokens, dim, generator=generator, device=on)
+
+
+def after_step(dual: DualProblem, eta: float = 1.0) -> Tensor:
+    """The prediction after one step by autograd, summed over the heads."""
+    return dual.predict(dual.step(eta)).sum(-2)
+
+
+def error(prediction: Tensor, output: Tensor) -> float:
+    return ((prediction - output).norm() / output.norm()).item()
+
+
+# %% [markdown]
+# First, one prompt. The dual model starts from $W_0$, which knows only the query block, and one
+# step on the demonstrations carries it to the layer's output.
+
+# %%
+layer, x = draw()
+dual = layer_dual(layer, x, n_training)
+one_prompt = pd.DataFrame(
+    {
+        "coordinate": range(1, dim + 1),
+        "layer": layer(x)[-1].tolist(),
+        "before the step": dual.predict(dual.w_0).sum(-2).tolist(),
+        "after the step": after_step(dual).tolist(),
+    }
+)
+coordinate, output, before, after = one_prompt.to_numpy().T
+
+figure, ax = new_figure(height=3.0)
+ax.vlines(coordinate, before, after, color=Colour.BASELINE, linewidth=0.8)
+ax.plot(coordinate, before, "x", color=Colour.BASELINE, label="dual model, before the step")
+ax.plot(coordinate, after, "o", color=Colour.MEASURED, label="dual model, after one step")
+ax.plot(coordinate, output, "o", color=Colour.INK, mfc="none", ms=10, label="Transformer layer")
+ax.set(xlabel="coordinate of the output", ylabel="value")
+ax.locator_params(axis="x", integer=True)
+figure.legend(loc="outside upper center", ncols=3)
+record.figure(
+    "one_step",
+    figure,
+    one_prompt,
+    alt="Each coordinate of a layer's output is a ring. The dual model's prediction starts away "
+    "from the rings, and after one gradient step sits at the centre of every one.",
+)
+
+# %% [markdown]
+# ## Exact features: any learning rate, any number of heads
+#
+# The lemma is an identity, so we keep the *worst* error over all trials.
+
+# %%
+rows = []
+for heads in head_counts:
+    for _ in range(trials):
+        layer, x = draw(heads)
+        dual, output = layer_dual(layer, x, n_training), layer(x)[-1]
+        rows += [(heads, eta, error(after_step(dual, eta), output)) for eta in etas]
+exact = pd.DataFrame(rows, columns=["heads", "eta", "error"])
+
+worst = exact.pivot_table("error", index="heads", columns="eta", aggfunc="max")
+record.table("worst_by_eta", worst.rename(columns="η = {:g}".format).reset_index())
+record.value("worst_exact", exact["error"].max(), samples=trials * len(head_counts))
+record.check(
+    "With exact features the dual model equals the layer, for every η and number of heads",
+    exact["error"].max(skipna=False),
+    "<=",
+    TOLERANCE,
+)
+
+# %% [markdown]
+# ## Random features: exact for one layer, approximate for another
+#
+# With the features of Eq. 3 there are two layers to compare with: the one that uses the same
+# random features in its attention, and the softmax layer. The layer with uniform attention, which
+# ignores its keys, is the baseline.
+
+# %%
+rows = []
+for n_features in feature_counts:
+    for _ in range(trials):
+        layer, x = draw()
+        omega = draw_directions(n_features, layer.w_k.shape[1], generator=generator, device=on)
+        dual = layer_dual(layer, x, n_training, partial(positive_features, omega=omega))
+        prediction, softmax = after_step(dual), layer(x)[-1]
+        same_features = layer(x, attention=partial(prf_attention, omega=omega))[-1]
+        uniform = layer(x, attention=uniform_attention)[-1]
+        errors = error(prediction, same_features), error(prediction, softmax)
+        rows.append((n_features, *errors, error(uniform, softmax)))
+random = pd.DataFrame(rows, columns=["features", "to_same_features", "to_softmax", "uniform"])
+
+by_count = random.groupby("features")
+counts, to_softmax = list(by_count.groups), [mean(group["to_softmax"]) for _, group in by_count]
+uniform_error = mean(random["uniform"])
+record.value("worst_random", random["to_same_features"].max(), samples=len(random))
+record.value("softmax_error_fewest", to_softmax[0])
+record.value("softmax_error_most", to_softmax[-1])
+record.value("fewest_features", counts[0])
+record.value("most_features", counts[-1])
+record.value("uniform_error", uniform_error)
+record.check(
+    "With random features it equals the layer that uses the same features",
+    random["to_same_features"].max(skipna=False),
+    "<=",
+    TOLERANCE,
+)
+
+# %% [markdown]
+# The two comparisons differ by many orders of magnitude, so each gets its own panel.
+
+# %%
+summary = pd.DataFrame(
+    {
+        "features": counts,
+        "worst_to_same_features": by_count["to_same_features"].max().to_numpy(),
+        "mean_to_softmax": [estimate.value for estimate in to_softmax],
+        "low": [estimate.low for estimate in to_softmax],
+        "high": [estimate.high for estimate in to_softmax],
+        "mean_uniform": uniform_error.value,
+    }
+)
+
+figure, (left, right) = new_figure(2, sharex=True)
+left.loglog(counts, summary["worst_to_same_features"], "o-", label="dual model")
+left.axhline(TOLERANCE, color=Colour.INK, linestyle=":", label="tolerance of the check")
+left.set(title="Against random-feature attention", ylabel="worst relative error")
+left.set_ylim(1e-17, 1e-10)
+plot_estimates(right, counts, to_softmax, fmt="o-", label="dual model")
+right.axhline(uniform_error.value, color=Colour.BASELINE, linestyle="--", label="uniform attention")
+right.set(title="Against softmax attention", ylabel="mean relative error", ylim=(0, None))
+for ax in (left, right):
+    ax.set_xlabel("random features $M$")
+    ax.legend(loc="lower left")
+record.figure(
+    "random_features",
+    figure,
+    summary,
+    alt="Left: against the layer with the same random features, the error is at rounding level "
+    "for every number of features. Right: against the softmax layer the error starts near that "
+    "of uniform attention and falls as features are added.",
+)
+
+# %% [markdown]
+# ## Controls that must fail
+#
+# Each control changes one ingredient. To borrow another prompt's gates we freeze the FFN as it is
+# at that prompt, and apply the resulting affine map to this prompt's attention output, which is
+# what a dual model built with that $W_F$ and $b$ predicts.
+
+
+# %%
+def attention_output(layer: Layer, x: Tensor) -> Tensor:
+    return merge_heads(softmax_attention(*layer.project(x)))[-1]
+
+
+def controls(layer: Layer, x: Tensor) -> dict[str, Tensor]:
+    dual = layer_dual(layer, x, n_training)
+    other = torch.cat([normal(n_training, dim, generator=generator, device=on), x[n_training:]])
+    w_f, bias = effective_ffn(layer, attention_output(layer, other))
+    undo_scale = layer.w_k.shape[1] ** 0.25
+    unscaled = layer_dual(layer, x, n_training, lambda z: exact_features(undo_scale * z))
+    return {
+        "Lemma 1": after_step(dual),
+        "no step": dual.predict(dual.w_0).sum(-2),
+        "$W_0 = 0$": after_step(replace(dual, w_0=torch.zeros_like(dual.w_0))),
+        "another prompt's $W_F$, $b$": w_f @ attention_output(layer, x) + bias,
+        r"no $1/\sqrt{d_k}$": after_step(unscaled),
+    }
+
+
+rows = []
+for _ in range(trials):
+    layer, x = draw()
+    rows.append({name: error(y, layer(x)[-1]) for name, y in controls(layer, x).items()})
+broken = pd.DataFrame(rows)
+
+# %% [markdown]
+# A control counts as failing if its median error is a million times the tolerance.
+
+# %%
+claims = {
+    "no_step": "Without the step the identity fails",
+    "zero_start": "Started from zero weights it fails",
+    "other_gates": "With another prompt's ReLU gates it fails",
+    "no_scale": "Without the scale of Eq. 1 it fails",
+}
+for (name, claim), column in zip(claims.items(), broken.columns[1:], strict=True):
+    record.value(name, broken[column].median(), samples=trials)
+    record.check(claim, broken[column].median(), ">=", 1e6 * TOLERANCE)
+
+figure, ax = new_figure(height=2.8)
+colours = [Colour.MEASURED, *[Colour.CONTROL] * len(claims)]
+dots = broken.clip(lower=1e-17)  # an error of exactly 0 has no place on a log axis
+sns.stripplot(dots, orient="h", palette=colours, jitter=False, alpha=0.3, log_scale=True, ax=ax)
+ax.axvline(TOLERANCE, color=Colour.INK, linestyle=":")
+ax.annotate(" tolerance of the check", (TOLERANCE, 0), va="center", fontsize=9)
+ax.set_xlabel("relative error, one dot a trial")
+record.figure(
+    "controls",
+    figure,
+    broken,
+    alt="Errors on a logarithmic axis. The construction of Lemma 1 lies at rounding level, left "
+    "of the tolerance. All four controls lie many orders of magnitude to its right.",
+)
