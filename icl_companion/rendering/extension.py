@@ -12,7 +12,7 @@ from sphinx.errors import SphinxError
 
 from icl_companion.rendering import markup
 from icl_companion.rendering.notebook_pages import notebook_page
-from icl_companion.rendering.numbering import use_paper_numbers
+from icl_companion.rendering.numbering import number_exercises_by_page, use_paper_numbers
 from icl_companion.rendering.session import Session, session
 from icl_companion.rendering.site import STAMP_NAME
 from icl_companion.rendering.store import Store
@@ -88,5 +88,6 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.connect("doctree-read", _finish_page)
     app.connect("env-updated", _refuse_if_incomplete)
     app.connect("env-get-updated", use_paper_numbers, priority=900)
+    app.connect("env-get-updated", number_exercises_by_page, priority=900)
     app.connect("build-finished", _copy_assets)
     return {"parallel_read_safe": False}

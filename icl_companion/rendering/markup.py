@@ -117,7 +117,9 @@ class ResultFigure(ResultDirective):
             f'<img class="only-{theme}" src="{url(file)}" alt="{html.escape(recorded.alt)}">'
             for theme, file in (("light", f"{name}.svg"), ("dark", f"{name}.dark.svg"))
         )
-        figure = nodes.figure("", nodes.raw("", images, format="html"), classes=["result-figure"])
+        # Without the div, the theme hides whatever follows the other theme's image.
+        picture = nodes.raw("", f"<div>{images}</div>", format="html")
+        figure = nodes.figure("", picture, classes=["result-figure"])
         if self.content:
             figure += nodes.caption("", "", *self.caption())
             self.add_name(figure)

@@ -28,3 +28,12 @@ def use_paper_numbers(app: Sphinx, env: Any) -> list[str]:
         for count, (_, numbers, label) in enumerate(statements, start=1):
             numbers[label] = (f"C{count}",)
     return []
+
+
+def number_exercises_by_page(app: Sphinx, env: Any) -> list[str]:
+    """An `env-get-updated` hook: each chapter's exercises start from 1."""
+    for page in env.toc_fignumbers.values():
+        numbers = page.get("exercise", {})
+        for count, label in enumerate(sorted(numbers, key=numbers.get), start=1):
+            numbers[label] = (count,)
+    return []

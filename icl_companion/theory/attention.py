@@ -4,7 +4,7 @@ Tokens are rows: q, k and v are `(..., tokens, dim)` and unscaled, as in torch.
 """
 
 import math
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Bool, Float
@@ -13,6 +13,7 @@ from torch import Tensor
 from icl_companion.theory.validation import require, require_finite
 
 
+@runtime_checkable
 class Attention(Protocol):
     """Anything that can stand in for `softmax_attention` in a layer."""
 

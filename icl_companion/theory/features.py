@@ -4,7 +4,7 @@ Points are taken as they come: pass queries and keys through `attention.absorb_s
 """
 
 import math
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Float
@@ -14,6 +14,7 @@ from icl_companion.theory.sampling import normal
 from icl_companion.theory.validation import require, require_finite, require_positive
 
 
+@runtime_checkable
 class FeatureMap(Protocol):
     """Maps points `(..., points, dim)` to features `(..., points, M)`."""
 
