@@ -64,7 +64,7 @@ def hermite_series(norm_bound: float, dim: int) -> float:
     """S = sum over j >= 1 of (2r)^j sqrt(d (d+1) ... (d+j-1)) / j!, for keys of dimension d.
 
     >>> round(hermite_series(0.5, 2), 2)
-    4.28
+    4.3
     """
     require_nonnegative(norm_bound=norm_bound)
     require(1 <= dim < math.inf, f"dim must be at least 1, not {dim}")

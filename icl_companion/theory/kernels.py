@@ -1,27 +1,123 @@
-"""Attention with the softmax kernel replaced by an approximation."""
+"""Attention with the softmax kernel replaced by an approximation (Lemmas 6 and 7).
+
+As in `attention`, q, k and v are `(..., tokens, dim)` and unscaled. Leading axes broadcast.
+"""
+
+import math
+from itertools import zip_longest
+from numbers import Integral
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from icl_companion.theory.attention import absorb_scale, causal_mask, check_attention_arguments
+from icl_companion.theory.features import positive_features
+from icl_companion.theory.linear_attention import linear_attention
+from icl_companion.theory.validation import require, require_finite
+
+
+def taylor_kernel(scores: Float[Tensor, "*batch"], order: int) -> Float[Tensor, "*batch"]:
+    """T_m(x) = 1 + x + ... + x^m / m!, by Horner's rule.
+
+    >>> taylor_kernel(torch.tensor([-2.0, 1.0]), 2).tolist()
+    [1.0, 2.5]
+    """
+    whole = isinstance(order, Integral)
+    require(whole and order >= 0, f"order must be a whole number, at least 0, not {order}")
+    total = 1 + 0 * scores  # keeps order 0 in the autograd graph
+    for j in range(order, 0, -1):
+        total = 1 + total * scores / j
+    return total
+
+
+def taylor_attention(
+    q: Float[Tensor, "... queries dim"],
+    k: Float[Tensor, "... keys dim"],
+    v: Float[Tensor, "... keys dim_v"],
+    order: int,
+    *,
+    causal: bool = False,
+    prefix: int = 0,
+) -> Float[Tensor, "... queries dim_v"]:
+    """Eq. 1 with exp replaced by its Taylor polynomial. Odd orders allow negative weights."""
+    check_attention_arguments(q, k, v, causal, prefix)
+    scores = absorb_scale(q) @ absorb_scale(k).mT
+    # Hidden scores are zeroed first, or one that overflowed would spoil the gradient.
+    seen = _seen(q, k, causal, prefix)
+    kernel = taylor_kernel(scores.where(seen, 0), order) * seen
+    normaliser = kernel.sum(-1, keepdim=True)
+    require(normaliser.isfinite(), f"q and k overflow {q.dtype} at order {order}")
+    require(normaliser != 0, f"the normaliser vanishes at order {order}; an even order's cannot")
+    return (kernel / normaliser) @ v
+
+
+def literal_prf_attention(
+    q: Float[Tensor, "... queries dim"],
+    k: Float[Tensor, "... keys dim"],
+    v: Float[Tensor, "... keys dim_v"],
+    omega: Float[Tensor, "... features dim"],
+    *,
+    causal: bool = False,
+    prefix: int = 0,
+) -> Float[Tensor, "... queries dim_v"]:
+    """Eq. 1 and Eq. 3 as written: quadratic in the tokens, and it underflows at large norms."""
+    _check_prf_arguments(q, k, v, omega, causal, prefix)
+    phi_q = positive_features(absorb_scale(q), omega.to(q))
+    phi_k = positive_features(absorb_scale(k), omega.to(k))
+    kernel = (phi_q @ phi_k.mT) * _seen(q, k, causal, prefix)
+    return kernel @ v / kernel.sum(-1, keepdim=True)
 
 
 def prf_attention(
     q: Float[Tensor, "... queries dim"],
     k: Float[Tensor, "... keys dim"],
     v: Float[Tensor, "... keys dim_v"],
-    omega: Float[Tensor, "features dim"],
+    omega: Float[Tensor, "... features dim"],
     *,
     causal: bool = False,
     prefix: int = 0,
 ) -> Float[Tensor, "... queries dim_v"]:
-    """Eq. 1 with exp(q . k) replaced by phi(q) . phi(k) of Eq. 3."""
+    """Eq. 1 with exp(q . k) replaced by phi(q) . phi(k) of Eq. 3, with no epsilon.
+
+    Time and memory are linear in the number of tokens, large norms neither overflow nor
+    underflow, and gradients flow to all four tensors. Leading dimensions of `omega` broadcast
+    with the others, so many draws can run at once. Half precision is computed in float32.
+    """
+    _check_prf_arguments(q, k, v, omega, causal, prefix)
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    output = linear_attention(
+        q.to(dtype), k.to(dtype), v.to(dtype), omega.to(q.device, dtype), causal, prefix
+    )
+    # Any NaN or infinity reaches the extremes, which are cheaper to find than a full mask.
+    finite = not output.numel() or all(map(math.isfinite, torch.aminmax(output.detach())))
+    require(finite, f"q, k, v or omega is so large that even logarithms overflow {dtype}")
+    return output.to(q.dtype)
+
+
+def _check_prf_arguments(
+    q: Tensor, k: Tensor, v: Tensor, omega: Tensor, causal: bool, prefix: int
+) -> None:
     check_attention_arguments(q, k, v, causal, prefix)
-    q, k = absorb_scale(q), absorb_scale(k)
-    log_q, log_k = q @ omega.mT, k @ omega.mT - k.square().sum(-1, keepdim=True) / 2
-    scores = torch.logsumexp(log_q.unsqueeze(-2) + log_k.unsqueeze(-3), dim=-1)
-    if causal:
-        seen = causal_mask(q.shape[-2], k.shape[-2], prefix=prefix, device=q.device)
-        scores = scores.masked_fill(~seen, -torch.inf)
-    return scores.softmax(-1) @ v
+    require(
+        q.is_floating_point() and q.dtype == k.dtype == v.dtype,
+        f"q, k and v must share a floating-point dtype, not {q.dtype}, {k.dtype} and {v.dtype}",
+    )
+    require(
+        omega.ndim >= 2 and omega.shape[-2] > 0 and omega.shape[-1] == q.shape[-1] > 0,
+        f"omega must have shape (..., M, {q.shape[-1]}) and not be empty, not {tuple(omega.shape)}",
+    )
+    require_finite(omega=omega)
+    leading = [tuple(z.shape[:-2]) for z in (q, k, v, omega)]
+    axes = zip_longest(*map(reversed, leading), fillvalue=1)
+    require(
+        all(len({1, *sizes}) <= 2 for sizes in axes),
+        f"the leading dimensions of q, k, v and omega must broadcast, but are {leading}",
+    )
+
+
+def _seen(q: Tensor, k: Tensor, causal: bool, prefix: int) -> Tensor:
+    """True where a query sees a key."""
+    if not causal:
+        return torch.ones((), dtype=torch.bool, device=q.device)
+    return causal_mask(q.shape[-2], k.shape[-2], prefix=prefix, device=q.device)
