@@ -32,7 +32,7 @@ _DARK: dict[str, str] = {
     Colour.BASELINE: "#9aa1a9",
     Colour.INK: "#dfe3e8",
     Colour.GRID: "#343a42",
-    Colour.PAPER: "#14181e",
+    Colour.PAPER: "#121212",
 }
 
 

@@ -1,0 +1,66 @@
+"""Finds a model's files: in a folder, in the Hugging Face cache, or on the Hub, in that order."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from icl_companion.errors import InputError, ModelUnavailableError
+
+DEFAULT_MODEL = "distilbert/distilgpt2"
+_PINNED = {DEFAULT_MODEL: "2290a62682d06624634c1f46a6ad5be0f47f38aa"}
+T = TypeVar("T")
+
+
+def fetch(name: str, read: Callable[..., T]) -> T:
+    """Call `read(source, **options)`, a `from_pretrained`, going online only if it has to."""
+    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+    if os.path.isdir(folder := os.path.expanduser(name)):  # noqa: PTH111, PTH112
+        if not Path(folder, "config.json").is_file():
+            raise InputError(f"The folder {name} holds no model: it has no config.json.")
+        return read(folder, **options)
+    try:
+        url = hub.hf_hub_url(name, "config.json", revision=_PINNED.get(name))
+    except hub_errors.HFValidationError:
+        raise InputError(f"{name!r} is neither a folder nor a model name, owner/name.") from None
+
+    options["revision"] = _PINNED.get(name)
+    try:
+        return read(name, **options)
+    except OSError:
+        pass  # not in the cache, or not all of it
+    try:
+        # One request that fails at once, where a download would retry each file in turn.
+        hub.get_hf_file_metadata(url, timeout=15)
+    except Exception as error:
+        raise _unavailable(name, error) from None
+    try:
+        return read(name, **options | {"local_files_only": False})
+    except OSError as error:
+        raise _unavailable(name, error) from None
+
+
+def _unavailable(name: str, error: Exception) -> ModelUnavailableError:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, hub_errors.OfflineModeIsEnabled):
+        cause = "downloads are turned off"
+    elif status in (401, 403, 404):
+        cause = f"the Hugging Face Hub has no such model that is open to you (HTTP {status})"
+    elif status:
+        cause = f"the Hugging Face Hub answered HTTP {status}"
+    elif isinstance(error, OSError):
+        cause = f"its download failed: {error.strerror or str(error).splitlines()[0].rstrip('.')}"
+    else:
+        cause = "the Hugging Face Hub could not be reached"
+    return ModelUnavailableError(f"The model {name} is not on this machine, and {cause}.")
+
+
+def revision(name: str) -> str:
+    """The commit of a model that `fetch` has read."""
+    if os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112
+        return "a local folder"
+    config = hub.try_to_load_from_cache(name, "config.json", revision=_PINNED.get(name))
+    return Path(config).parent.name if isinstance(config, str) else "unknown"

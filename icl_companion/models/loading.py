@@ -1,0 +1,137 @@
+"""Loads a causal language model, and refuses one whose heads cannot be captured faithfully."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from icl_companion.errors import InputError
+from icl_companion.models.heads import capture_heads, install_capture
+from icl_companion.models.hub import DEFAULT_MODEL, fetch, revision
+from icl_companion.report.resources import require_memory
+
+_LOGGERS = ("transformers", "huggingface_hub")
+_PROBE = "The cat sat on the mat, and the dog lay by the door."
+_AGREEMENT = 1e-3  # relative; several families take their reference softmax in float32
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    name: str
+    network: Any
+    tokenizer: Any
+    revision: str
+
+    def encode(self, text: str) -> list[int]:
+        """Token ids. Nothing is added, and text that spells a special token stays text."""
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return list(self.tokenizer(text, **options)["input_ids"])
+
+    def require_fits(self, n_tokens: int, what: str) -> None:
+        """Refuse a prompt longer than the model's context. `what` names it in the message."""
+        limit = getattr(self.network.config, "max_position_embeddings", None)
+        if limit and n_tokens > limit:
+            raise InputError(f"{what} is {n_tokens:,} tokens, and {self.name} reads {limit:,}.")
+
+
+def load_model(
+    name: str = DEFAULT_MODEL,
+    *,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+) -> LanguageModel:
+    """A model by its Hugging Face name or its folder. Its own code, if it has any, is never run."""
+    try:
+        with _library_quiet():
+            config = fetch(name, AutoConfig.from_pretrained)
+            _require_loadable(name, config, dtype)
+            tokenizer = fetch(name, _read_tokenizer)
+            network, report = fetch(
+                name,
+                partial(
+                    AutoModelForCausalLM.from_pretrained,
+                    dtype=dtype,
+                    attn_implementation="eager",
+                    output_loading_info=True,
+                ),
+            )
+    except InputError:
+        raise
+    except Exception as error:  # each file format has error types of its own
+        raise InputError(f"The model {name} cannot be loaded: {_first_line(error)}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{name} is not a whole language model: it has no weights {missing[0]}.")
+
+    network = network.to(device).eval().requires_grad_(False)
+    model = LanguageModel(name, network, tokenizer, revision(name))
+    with _library_quiet():
+        reason = _why_unfaithful(model)
+    if reason:
+        raise InputError(
+            f"The heads of {name} ({config.model_type}) cannot be captured faithfully: {reason}. "
+            "The GPT-2 and Llama families work."
+        )
+    return model
+
+
+def _require_loadable(name: str, config: Any, dtype: torch.dtype) -> None:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise InputError(f"{name} ({config.model_type}) is not a causal language model.")
+    with torch.device("meta"):  # counts the weights before any is downloaded
+        count = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+    require_memory(count * dtype.itemsize / 8, model=name)
+
+
+def _read_tokenizer(source: str, **options: Any) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(source, **options)
+    if not tokenizer(_PROBE, add_special_tokens=False)["input_ids"]:
+        raise OSError("it has no tokenizer files")  # transformers makes an empty one up
+    return tokenizer
+
+
+def _why_unfaithful(model: LanguageModel) -> str | None:
+    """Install the capture, and hold it to the model's own reference attention."""
+    network = model.network
+    tokens = torch.tensor([model.encode(_PROBE)], device=network.device)
+    try:
+        reference = network(tokens).logits
+        if not _agree(network(tokens[:, :2]).logits, reference[:, :2]):
+            return "it is not causal: its tokens see later ones"
+        install_capture(network)
+        logits, layers = network(tokens).logits, capture_heads(network, tokens)
+    except Exception as error:
+        return f"its attention cannot be replaced ({_first_line(error)})"
+    if len(layers) != network.config.num_hidden_layers:
+        return f"only {len(layers)} of its {network.config.num_hidden_layers} layers can be seen"
+    if not _agree(logits, reference):
+        return "capturing them changes its predictions"
+    if not all(_agree(heads.weights() @ heads.v, heads.output) for heads in layers):
+        return "its attention is not the softmax of query-key products"
+    return None
+
+
+def _agree(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    return bool((ours - theirs).abs().max() <= _AGREEMENT * theirs.std())
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().split("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def _library_quiet() -> Iterator[None]:
+    """What transformers logs while loading is either harmless or checked for above."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

@@ -1,0 +1,250 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Notebook: prompts, attention and masks
+#
+# We build a prompt and a layer, hold our attention to torch's own, and measure how much attention
+# one demonstration can take.
+
+# %% tags=["parameters"]
+# Seed of every random draw.
+seed: int = 0
+# Demonstrations in the example prompt, N.
+n_blocks: int = 4  # in [1, 4096]
+# Tokens in each demonstration and in the query, L.
+block_length: int = 4  # in [1, 4096]
+# Dimension of a token. Each of the heads gets an equal part of it.
+dim: int = 16  # in [1, 1024]
+# Attention heads, H.
+heads: int = 2  # in [1, 64]
+# Layers in the stack that is compared with torch's.
+depth: int = 3  # in [1, 64]
+# Bound s on the size of a score.
+score_bound: float = 1.0  # in (0, 50]
+# Numbers of demonstrations at which shares are measured.
+block_counts: list[int] = [2, 8, 32, 128, 512, 2048]  # in [1, 1e7]; quick [2, 32, 512]
+# Random prompts for each measurement.
+trials: int = 200  # in [2, 1e6]; quick 20
+
+# %%
+import math
+
+import pandas as pd
+import torch
+from matplotlib.colors import LinearSegmentedColormap
+from torch import Tensor, nn
+
+from icl_companion.errors import InputError
+from icl_companion.report import Colour, Record, mean, new_figure, plot_estimates, require_memory
+from icl_companion.theory.attention import attention_weights, softmax_attention
+from icl_companion.theory.sampling import normal, on_sphere
+from icl_companion.theory.transformer import Layer, Transformer, make_prompt
+
+record = Record()
+generator = torch.Generator().manual_seed(seed)
+n_training, n_tokens = n_blocks * block_length, (n_blocks + 1) * block_length
+block_counts = sorted(set(block_counts))
+if dim % heads:
+    raise InputError(f"dim must be a multiple of heads, as torch's layer needs: {dim} and {heads}.")
+require_memory(40 * heads * n_tokens**2, n_blocks=n_blocks, block_length=block_length, heads=heads)
+require_memory(
+    12 * trials * (block_counts[-1] + 1) * block_length,
+    trials=trials,
+    block_counts=block_counts,
+    block_length=block_length,
+)
+TOLERANCE = 1e-12  # rounding in float64
+
+# %% [markdown]
+# ## One prompt
+#
+# A prompt is the demonstration blocks and the query block, end to end. We plot the attention that
+# the last token pays to each token, in the first head of a random layer.
+
+
+# %%
+def draw_prompt() -> Tensor:
+    demonstrations = normal(n_blocks, block_length, dim, generator=generator)
+    return make_prompt(demonstrations, normal(block_length, dim, generator=generator))
+
+
+q, k, _ = Layer.random(dim, heads=heads, generator=generator).project(draw_prompt())
+prompt = pd.DataFrame(
+    {"token": range(1, n_tokens + 1), "weight": attention_weights(q, k)[0, -1].tolist()}
+)
+prompt["block"] = (prompt["token"] - 1) // block_length + 1
+
+figure, ax = new_figure(height=2.7)
+colours = [Colour.MEASURED] * n_training + [Colour.ALTERNATIVE] * block_length
+ax.bar(prompt["token"], prompt["weight"], color=colours)
+if n_blocks <= 5:  # more names would not fit
+    for block, share in prompt.groupby("block")["weight"].sum().items():
+        name = f"demonstration {block}" if block <= n_blocks else "query"
+        centre = (block - 0.5) / (n_blocks + 1)
+        ax.text(centre, 1.02, f"{name}\nshare {share:.0%}", ha="center", transform=ax.transAxes)
+        ax.axvline((block - 1) * block_length + 0.5, color=Colour.BASELINE, linewidth=0.8)
+ax.set(xlabel="token $i$", ylabel="attention weight $p_i$", xlim=(0.5, n_tokens + 0.5))
+ax.locator_params(axis="x", integer=True)
+ax.grid(False, axis="x")
+record.figure(
+    "prompt",
+    figure,
+    prompt,
+    alt="A bar for each token of a prompt, showing its attention weight. The tokens are grouped "
+    "into demonstration blocks and a final query block, each labelled with its total share.",
+)
+
+# %% [markdown]
+# ## The masks
+#
+# With all scores equal, a row of attention weights is positive exactly where the mask allows.
+
+# %%
+masks = {
+    "causal": {"causal": True},
+    "prefix": {"causal": True, "prefix": n_training},
+    "full": {"causal": False},
+}
+zeros = torch.zeros(n_tokens, 1)
+seen = {name: attention_weights(zeros, zeros, **options) > 0 for name, options in masks.items()}
+
+figure, axes = new_figure(3, height=2.8, sharey=True)
+two_colours = LinearSegmentedColormap.from_list("seen", [Colour.GRID, Colour.MEASURED], N=2)
+edges = torch.arange(n_tokens + 1) + 0.5
+for ax, (name, visible) in zip(axes, seen.items(), strict=True):
+    ax.pcolormesh(edges, edges, visible, cmap=two_colours, vmin=0, vmax=1, edgecolors="face")
+    ax.axhline(n_training + 0.5, color=Colour.PAPER)
+    ax.axvline(n_training + 0.5, color=Colour.PAPER)
+    ax.set(title=name, xlabel="token seen", aspect="equal", ylim=(n_tokens + 0.5, 0.5))
+    ax.locator_params(integer=True, nbins=4)
+axes[0].set_ylabel("token that looks")
+record.figure(
+    "masks",
+    figure,
+    pd.DataFrame({"token": prompt["token"], **{n: m.sum(-1).tolist() for n, m in seen.items()}}),
+    alt="Three square grids of which token sees which. Causal is a lower triangle. Prefix is a "
+    "full square over the demonstrations, then a triangle over the query. Full is all filled.",
+)
+
+# %% [markdown]
+# ## Against torch
+#
+# The references share no code with the package: we write the masks out afresh, and load our
+# weights into `nn.MultiheadAttention`.
+
+# %%
+everything = torch.ones(n_tokens, n_tokens, dtype=torch.bool)
+allowed = {"causal": everything.tril(), "prefix": everything.tril(), "full": everything}
+allowed["prefix"][:n_training, :n_training] = True
+
+
+@torch.no_grad()
+def torch_layer(layer: Layer, x: Tensor, mask: str) -> Tensor:
+    attention = nn.MultiheadAttention(dim, heads, bias=False, dtype=x.dtype)
+    attention.in_proj_weight.copy_(torch.cat([layer.w_q, layer.w_k, layer.w_v]).flatten(0, 1))
+    nn.init.eye_(attention.out_proj.weight)
+    h, _ = attention(x, x, x, attn_mask=~allowed[mask])
+    hidden = nn.functional.linear(h, layer.w_1, layer.b_1).relu()
+    return nn.functional.linear(hidden, layer.w_2, layer.b_2)
+
+
+# %% [markdown]
+# Every trial has new weights and tokens. As a control, we also compare the causal stack with
+# torch's stack under the prefix mask: were the two alike, the comparison would not see masks.
+
+# %%
+rows = []
+for _ in range(trials):
+    layers = [Layer.random(dim, heads=heads, generator=generator) for _ in range(depth)]
+    x = draw_prompt()
+    q, k, v = layers[0].project(x)
+    causal_stack = Transformer(layers)(x, "causal")
+    for mask, options in masks.items():
+        theirs = nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=allowed[mask])
+        attention_gap = (softmax_attention(q, k, v, **options) - theirs).abs().max()
+        ours, theirs = Transformer(layers)(x, mask, prefix=n_training), x
+        for layer in layers:
+            theirs = torch_layer(layer, theirs, mask)
+        gaps = [(y - theirs).abs().max() / theirs.abs().max() for y in (ours, causal_stack)]
+        rows.append((mask, attention_gap.item(), *map(float, gaps)))
+gaps = pd.DataFrame(rows, columns=["mask", "attention", "stack", "causal_stack"])
+
+worst = gaps[["attention", "stack"]].max(skipna=False)
+record.value("worst_attention", worst["attention"], samples=len(gaps))
+record.value("worst_stack", worst["stack"], samples=len(gaps))
+record.check("Attention equals torch's, under each mask", worst["attention"], "<=", TOLERANCE)
+record.check("A stack equals one built from torch's modules", worst["stack"], "<=", TOLERANCE)
+wrong_mask = gaps.query("mask == 'prefix'")["causal_stack"].median()
+record.check("Under the wrong mask the stacks differ", wrong_mask, ">=", 1e6 * TOLERANCE)
+
+# %% [markdown]
+# ## A block's share of attention
+#
+# Queries and keys of dimension 1 let us set the scores directly. Random scores are $s$ times the
+# cosine of a uniform angle. The worst case gives one block the score $s$ and all others $-s$, and
+# the control gives one block $\log N$ and all others 0.
+
+
+# %%
+def largest_share(scores: Tensor) -> Tensor:
+    """From scores `(..., N + 1, L)`, the largest share of any demonstration."""
+    keys = scores.flatten(-2).unsqueeze(-1)
+    weights = attention_weights(keys.new_ones(1, 1), keys).reshape(scores.shape)
+    return weights.sum(-1)[..., :-1].amax(-1)
+
+
+def one_block_ahead(count: int, its_score: float, other_score: float) -> float:
+    scores = torch.full((count + 1, block_length), other_score, dtype=torch.float64)
+    scores[0] = its_score
+    return largest_share(scores).item()
+
+
+rows, typical = [], []
+for count in block_counts:
+    cosines = on_sphere(trials, count + 1, block_length, 2, generator=generator)[..., 0]
+    largest = largest_share(score_bound * cosines)
+    typical.append(mean(largest))
+    rows.append(
+        {
+            "N": count,
+            "bound": 1 / (1 + count * math.exp(-2 * score_bound)),
+            "worst_case": one_block_ahead(count, score_bound, -score_bound),
+            "random_mean": typical[-1].value,
+            "random_max": largest.max().item(),
+            "unbounded": one_block_ahead(count, math.log(count), 0.0),
+        }
+    )
+shares = pd.DataFrame(rows)
+
+# %% [markdown]
+# The bound should cover every random prompt, be met by the worst case, and fail for the control.
+
+# %%
+ratios = shares.div(shares["bound"], axis=0)
+record.check("No random prompt exceeds the bound on a share", ratios["random_max"].max(), "<=", 1)
+miss = (ratios["worst_case"] - 1).abs().max()
+record.check("The worst case attains the bound", miss, "<=", TOLERANCE)
+record.check("A score of log N exceeds it", ratios["unbounded"].iloc[-1], ">", 1)
+record.value("unbounded_share", shares["unbounded"].iloc[-1])
+
+figure, ax = new_figure()
+ax.loglog(shares["N"], shares["bound"], color=Colour.BOUND, label="bound $1/(1 + Ne^{-2s})$")
+ax.plot(shares["N"], shares["worst_case"], "D", color=Colour.ALTERNATIVE, label="worst case")
+plot_estimates(ax, shares["N"], typical, fmt="o-", label="random scores")
+ax.plot(shares["N"], 1 / (shares["N"] + 1), "--", color=Colour.BASELINE, label="uniform attention")
+ax.plot(shares["N"], shares["unbounded"], "s:", color=Colour.CONTROL, label=r"a score of $\log N$")
+ax.set(xlabel="demonstrations $N$", ylabel="largest share of attention")
+ax.legend(loc="lower left")
+record.figure(
+    "shares",
+    figure,
+    shares,
+    alt="On log-log axes the largest share of attention falls like one over N for random scores, "
+    "below a bound on which the worst case lies. With a score of log N it stays at one half.",
+)
