@@ -1,10 +1,15 @@
-"""How far one demonstration can move a layer's prediction (Lemmas 2 and 3)."""
+"""How far one demonstration can move a layer's prediction: Lemma 3b's bound, and the fact."""
 
 import math
+from collections.abc import Sequence
 
+import torch
+from jaxtyping import Float
 from scipy import special
+from torch import Tensor
 
-from icl_companion.theory.validation import require_nonnegative
+from icl_companion.theory.attention import check_attention_arguments
+from icl_companion.theory.validation import require, require_nonnegative
 
 
 def block_share_bound(n_blocks: float, score_bound: float) -> float:
@@ -30,3 +35,82 @@ def loss_stability(
     """
     require_nonnegative(lipschitz=lipschitz, value_bound=value_bound)
     return 2 * lipschitz * value_bound * block_share_bound(n_blocks, score_bound)
+
+
+def leave_one_block_out(
+    q: Float[Tensor, "... dim"],
+    k: Float[Tensor, "... tokens dim"],
+    v: Float[Tensor, "... tokens dim_v"],
+    block_sizes: int | Sequence[int],
+    *,
+    keep_last: int = 0,
+) -> Float[Tensor, "... blocks dim_v"]:
+    """One query's attention output without each block in turn, in linear time and memory.
+
+    q, k and v are unscaled, and their leading dimensions broadcast. `block_sizes` is one length
+    for all blocks or a length for each. The blocks cover all but the last `keep_last` tokens,
+    which always stay.
+
+    >>> q, k, v = torch.zeros(1), torch.zeros(3, 1), torch.tensor([[1.0], [3.0], [5.0]])
+    >>> leave_one_block_out(q, k, v, 1, keep_last=1).tolist()
+    [[4.0], [3.0]]
+    """
+    require(q.ndim >= 1, "q must have shape (..., dim)")
+    require(q.dtype == k.dtype == v.dtype, "q, k and v must have the same dtype")
+    require(v.is_floating_point(), f"q, k and v must be floating point, not {v.dtype}")
+    check_attention_arguments(q.unsqueeze(-2), k, v, causal=False, prefix=0)
+    sizes = _block_sizes(block_sizes, k.shape[-2], keep_last).to(k.device)
+    dtype = v.dtype
+    wide = torch.promote_types(dtype, torch.float32)  # half precision cannot hold long sums
+    q, k, v = q.to(wide), k.to(wide), v.to(wide)
+    scores = torch.einsum("...d,...td->...t", q / math.sqrt(q.shape[-1]), k)
+    require(scores.isfinite(), "q and k are so large that their scores overflow")
+
+    # While the highest-scoring token stays, what is left has a weight of at least 1.
+    peak, position = scores.detach().max(-1, keepdim=True)
+    weights = (scores - peak).exp()
+    totals = _sums_without_each_block(weights, v, sizes)
+    normalisers = _sums_without_each_block(weights, v.new_ones(k.shape[-2], 1), sizes)
+
+    # Without that token the other weights may all have underflowed, so its block starts afresh.
+    top = torch.searchsorted(sizes.cumsum(0), position.contiguous(), right=True)
+    block = torch.cat([torch.repeat_interleave(sizes), sizes.new_full((keep_last,), len(sizes))])
+    rest = scores.masked_fill(block == top, -math.inf).softmax(-1)
+    without_top = torch.einsum("...t,...td->...d", rest, v).unsqueeze(-2)
+    is_top = (torch.arange(len(sizes), device=k.device) == top).unsqueeze(-1)
+    return torch.where(is_top, without_top, totals / normalisers.masked_fill(is_top, 1)).to(dtype)
+
+
+def _block_sizes(block_sizes: int | Sequence[int], tokens: int, keep_last: int) -> Tensor:
+    """Each block's length, checked against the number of tokens."""
+    require(0 <= keep_last < tokens, f"keep_last must lie in [0, {tokens - 1}], not {keep_last}")
+    sizes, covered = torch.as_tensor(block_sizes), tokens - keep_last
+    require(
+        sizes.ndim <= 1 and not sizes.is_floating_point() and bool((sizes > 0).all()),
+        "block_sizes must be a positive integer or a sequence of them",
+    )
+    sizes = sizes.long() if sizes.ndim else sizes.long().repeat(covered // int(sizes))
+    require(sizes.sum() == covered, f"block_sizes must cover the first {covered} tokens exactly")
+    require(len(sizes) > 1 or keep_last > 0, "with one block in block_sizes, keep_last cannot be 0")
+    return sizes
+
+
+def _sums_without_each_block(weights: Tensor, v: Tensor, sizes: Tensor) -> Tensor:
+    """Sum weights times v over the blocks before each block, those after it, and the kept tokens.
+
+    Subtracting a block from the total would be shorter, but cancels when that block dominates.
+    """
+    split = [covered := int(sizes.sum()), v.shape[-2] - covered]
+    (weights, kept_weights), (v, kept_v) = weights.split(split, -1), v.split(split, -2)
+    if (sizes == sizes[0]).all():  # a matrix product needs no weighted copy of v
+        shape = (len(sizes), int(sizes[0]))
+        sums = torch.einsum(
+            "...bt,...btd->...bd", weights.unflatten(-1, shape), v.unflatten(-2, shape)
+        )
+    else:
+        terms = weights.unsqueeze(-1) * v
+        sums = terms.new_zeros(*terms.shape[:-2], len(sizes), v.shape[-1])
+        sums = sums.index_add(-2, torch.repeat_interleave(sizes), terms)
+    padded = torch.nn.functional.pad(sums, (0, 0, 1, 1))
+    before, after = padded[..., :-2, :].cumsum(-2), padded[..., 2:, :].flip(-2).cumsum(-2).flip(-2)
+    return before + after + torch.einsum("...t,...td->...d", kept_weights, kept_v).unsqueeze(-2)

@@ -1,0 +1,87 @@
+"""The paper's route to stability: from D (Lemma 4) to gradients (Lemma 3) to the loss (Lemma 2)."""
+
+import math
+
+from jaxtyping import Float
+from torch import Tensor
+
+from icl_companion.theory.validation import (
+    require,
+    require_finite,
+    require_nonnegative,
+    require_positive,
+    require_probability,
+)
+
+
+def one_step_stability(epsilon: float, eta: float, parameter_lipschitz: float) -> float:
+    """Lemma 2: beta = L_param eta epsilon, for one step from a shared starting point."""
+    require_positive(eta=eta)
+    require_nonnegative(epsilon=epsilon, parameter_lipschitz=parameter_lipschitz)
+    return parameter_lipschitz * eta * epsilon
+
+
+def feature_bound(omega: Float[Tensor, "features dim"], radius: float) -> float:
+    """B: a bound on |phi(z)| over |z| <= radius, for Eq. 3 with the directions omega."""
+    length = _lengths(omega, radius)
+    nearest = (length - radius).clamp(min=0)
+    return _root_mean_exp(length**2 - nearest**2)
+
+
+def feature_lipschitz(omega: Float[Tensor, "features dim"], radius: float) -> float:
+    """L_phi: a Lipschitz constant of Eq. 3 on |z| <= radius, with the directions omega."""
+    length = _lengths(omega, radius)
+    steepest = (length - radius).clamp(min=1).minimum(length + radius)
+    return _root_mean_exp(length**2 - steepest**2 + 2 * steepest.log())
+
+
+def printed_gradient_stability(
+    label_bound: float, lipschitz: float, key_bound: float, *, eta: float, normaliser: float
+) -> float:
+    """Lemma 3 as printed, which small keys exceed: epsilon = 2 (M_F C) L_phi r / (eta D)."""
+    require_nonnegative(label_bound=label_bound, lipschitz=lipschitz, key_bound=key_bound)
+    require_positive(eta=eta, normaliser=normaliser)
+    return 2 * label_bound * lipschitz * key_bound / (eta * normaliser)
+
+
+def gradient_stability(
+    label_bound: float,
+    feature_norm: float,
+    *,
+    eta: float,
+    normaliser: float,
+    replaced: int = 1,
+    drift: float = 0.0,
+) -> float:
+    """Lemma 3a: epsilon = (M_F C) B (2 j + drift) / (eta D) when j tokens are replaced.
+
+    If D moves to D', `normaliser` is the smaller of the two and `drift` is n |D - D'| over it.
+
+    >>> gradient_stability(1.0, 1.0, eta=1.0, normaliser=8.0, replaced=2)
+    0.5
+    """
+    require_nonnegative(label_bound=label_bound, feature_norm=feature_norm, drift=drift)
+    require_positive(eta=eta, normaliser=normaliser, replaced=replaced)
+    return label_bound * feature_norm * (2 * replaced + drift) / (eta * normaliser)
+
+
+def normaliser_bound(n_terms: int, mean_bound: float, term_bound: float, delta: float) -> float:
+    """Lemma 4: D >= n c_0 - B_X sqrt(n log(1/delta) / 2) with probability at least 1 - delta.
+
+    `mean_bound` is c_0 and `term_bound` is B_X. A short prompt gives a negative, empty, bound.
+    """
+    require_positive(n_terms=n_terms, mean_bound=mean_bound, term_bound=term_bound)
+    require(mean_bound <= term_bound, f"mean_bound cannot exceed term_bound, {term_bound}")
+    require_probability(delta=delta)
+    return n_terms * mean_bound - term_bound * math.sqrt(-n_terms * math.log(delta) / 2)
+
+
+def _lengths(omega: Tensor, radius: float) -> Tensor:
+    require(omega.ndim == 2 and omega.numel() > 0, "omega must have shape (M, dim)")
+    require_finite(omega=omega)
+    require_nonnegative(radius=radius)
+    return omega.double().square().sum(-1).sqrt()
+
+
+def _root_mean_exp(exponents: Tensor) -> float:
+    return ((exponents.logsumexp(0) - math.log(len(exponents))) / 2).exp().item()
