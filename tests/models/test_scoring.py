@@ -1,0 +1,97 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from icl_companion.errors import InputError
+from icl_companion.models import scoring
+from icl_companion.models.loading import load_model
+from icl_companion.models.scoring import prompt_losses, query_losses, start_token, token_losses
+
+
+def plain(lm, context, target):
+    """One whole forward pass, with no mask, cache or positions of ours."""
+    tokens = torch.tensor([[start_token(lm), *context, *target]])
+    log_p = lm.network(tokens[:, :-1]).logits[0].log_softmax(-1)
+    return -log_p.gather(-1, tokens[0, 1:, None])[-len(target) :, 0].double()
+
+
+def assert_plain(lm, contexts, targets):
+    losses = token_losses(lm, contexts, targets)
+    for ours, context, target in zip(losses, contexts, targets, strict=True):
+        torch.testing.assert_close(ours, plain(lm, context, target), atol=1e-4, rtol=0)
+
+
+def draw(generator, *shape):
+    return torch.randint(256, shape, generator=generator).tolist()
+
+
+@pytest.mark.parametrize("prefix_length", [0, 1, 500])
+def test_queries_of_unequal_length_on_one_prefix(tiny_model, generator, prefix_length):
+    prefix = draw(generator, prefix_length)
+    queries = [draw(generator, length) for length in (1, 16, 3, 450, 2, 16)]
+    expected = torch.stack([plain(tiny_model, prefix, query).mean() for query in queries])
+    ours = query_losses(tiny_model, prefix, queries)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+# Two letters, so that prompts often share a prefix, repeat, or contain one another.
+PROMPT = st.tuples(
+    st.lists(st.integers(0, 1), max_size=7), st.lists(st.integers(0, 1), min_size=1, max_size=4)
+)
+
+
+@settings(max_examples=25)
+@given(prompts=st.lists(PROMPT, min_size=1, max_size=8), pack=st.sampled_from([1, 6, 12, 384]))
+def test_any_tree_of_prompts_in_any_packing(tiny_model, prompts, pack):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scoring, "_PACK", pack)
+        assert_plain(tiny_model, *zip(*prompts, strict=True))
+
+
+def test_a_prefix_is_read_once_and_only_scored_logits_are_made(tiny_model, generator):
+    network, read, made = tiny_model.network, [], []
+    prefixes, queries = draw(generator, 2, 500), draw(generator, 16, 16)
+    with (
+        network.get_input_embeddings().register_forward_hook(lambda *a: read.append(a[2].shape[1])),
+        network.lm_head.register_forward_hook(lambda *a: made.append(a[2].shape[1])),
+    ):
+        prompt_losses(tiny_model, prefixes * 8, queries)  # the two prefixes alternate
+    assert sum(read) <= 2 * 500 + 16 * 16
+    assert sum(made) == 16 * 16
+
+
+def test_tensors_serve_as_lists(tiny_model, generator):
+    prefix, queries = draw(generator, 5), draw(generator, 3, 4)
+    ours = query_losses(tiny_model, torch.tensor(prefix), torch.tensor(queries))
+    assert torch.equal(ours, query_losses(tiny_model, prefix, queries))
+    assert query_losses(tiny_model, prefix, []).shape == (0,)
+
+
+def test_the_context_can_be_filled_but_not_passed(save_model, generator):
+    lm = load_model(save_model("gpt2", n_positions=64))
+    assert_plain(lm, [draw(generator, 60)] * 3, draw(generator, 3, 4))
+    with pytest.raises(InputError, match=r"65 tokens.*reads 64"):
+        query_losses(lm, draw(generator, 60), [[1], draw(generator, 5)])
+
+
+def test_a_sliding_window_is_never_silently_widened(save_model, generator):
+    sizes = {"intermediate_size": 32, "num_key_value_heads": 2, "sliding_window": 8}
+    lm = load_model(save_model("mistral", **sizes))
+    assert_plain(lm, [draw(generator, 4)] * 5, draw(generator, 5, 4))
+    with pytest.raises(InputError, match="window of 8"):
+        query_losses(lm, draw(generator, 5), draw(generator, 2, 4))
+
+
+@pytest.mark.parametrize(
+    ("contexts", "targets", "message"),
+    [
+        ([[1]], [[]], "Target 1 is empty"),
+        ([[1]], [[1], [2]], "1 contexts for 2 targets"),
+        ([[257]], [[1]], "A context must hold token ids"),
+        ([[1]], ["text"], "A target must hold token ids"),
+    ],
+)
+def test_bad_prompts_are_named(tiny_model, contexts, targets, message):
+    with pytest.raises(InputError, match=message):
+        token_losses(tiny_model, contexts, targets)
