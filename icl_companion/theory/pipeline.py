@@ -1,0 +1,132 @@
+"""The sequential dual pipeline (Theorem 8): a deep Transformer as a chain of gradient steps."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from icl_companion.theory.attention import absorb_scale, check_attention_arguments
+from icl_companion.theory.dual import effective_ffn, head_dual
+from icl_companion.theory.features import FeatureMap, exact_features
+from icl_companion.theory.transformer import Layer, Mask, Transformer, merge_heads
+from icl_companion.theory.validation import require
+
+
+def prefix_stage(
+    phi_q: Float[Tensor, "*batch tokens features"],
+    phi_k: Float[Tensor, "*batch tokens features"],
+    labels: Float[Tensor, "*batch tokens dim_out"],
+    n_training: int,
+    eta: float = 1.0,
+) -> Float[Tensor, "*batch tokens dim_out"]:
+    """One head under the prefix mask, from one step on the first `n_training` tokens."""
+    tokens = phi_q.shape[-2]
+    require(0 < n_training <= tokens, f"n_training must lie in [1, {tokens}], not {n_training}")
+    first = min(n_training, tokens - 1)  # with no query block, the last token stands in for it
+    queries = []
+    for j in range(first, tokens):  # each token of the query block has its own W_0 and D
+        seen = slice(j + 1)
+        dual = head_dual(phi_q[..., j, :], phi_k[..., seen, :], labels[..., seen, :], n_training)
+        w_hat = dual.step(eta)
+        queries.append(dual.predict(w_hat))
+
+    # The demonstrations read what the step added to the last token's model.
+    increments = phi_q[..., :first, :] @ (w_hat - dual.w_0).mT
+    d_j = phi_q[..., :first, :] @ dual.inputs.sum(-2).unsqueeze(-1)
+    require(d_j != 0, "a normaliser D_j, the sum of phi_q . phi_k, is zero")
+    demonstrations = dual.normaliser[..., None, None] / d_j * increments
+    return torch.cat([demonstrations, torch.stack(queries, dim=-2)], dim=-2)
+
+
+def causal_stage(
+    phi_q: Float[Tensor, "*batch tokens features"],
+    phi_k: Float[Tensor, "*batch tokens features"],
+    labels: Float[Tensor, "*batch tokens dim_out"],
+    eta: float = 1.0,
+) -> Float[Tensor, "*batch tokens dim_out"]:
+    """One head under the causal mask: one step a token, and token j reads iterate j."""
+    tokens = phi_q.shape[-2]
+    whole = head_dual(phi_q[..., -1, :], phi_k, labels, n_training=tokens)  # so W_0 = 0
+    d_j = (phi_q * phi_k.cumsum(-2)).sum(-1, keepdim=True)
+    require(d_j != 0, "a normaliser D_j, the sum of phi_q . phi_k, is zero")
+    w, predictions = whole.w_0, []
+    for j in range(tokens):
+        example = {"inputs": phi_k[..., j : j + 1, :], "labels": labels[..., j : j + 1, :]}
+        dual = replace(whole, w_0=w, test_input=phi_q[..., j, :], **example)
+        w = dual.step(eta)
+        predictions.append(dual.predict(w))
+    return whole.normaliser[..., None, None] / d_j * torch.stack(predictions, dim=-2)
+
+
+def dual_pipeline(
+    transformer: Transformer,
+    x: Float[Tensor, "... tokens dim"],
+    mask: Mask = "causal",
+    *,
+    prefix: int = 0,
+    feature_map: FeatureMap = exact_features,
+    eta: float = 1.0,
+) -> list[Tensor]:
+    """`transformer.states`, with every head's attention replaced by gradient descent.
+
+    The stages train on the labels v_i, and each token then passes through the FFN on its own.
+    All tokens share one feature map, so with `exact_features` token j is accurate to rounding
+    times the largest exp((|q_j|^2 + |k_i|^2) / 2) / D_j: keep queries and keys moderate.
+
+    >>> generator = torch.Generator().manual_seed(0)
+    >>> stack = Transformer([Layer.random(8, heads=2, generator=generator) for _ in range(3)])
+    >>> x = torch.randn(12, 8, generator=generator, dtype=torch.float64)
+    >>> torch.allclose(dual_pipeline(stack, x)[-1], stack(x))
+    True
+    """
+    attention = partial(_dual_attention, feature_map=feature_map, eta=eta)
+    return transformer.states(x, mask, prefix=prefix, attention=attention)
+
+
+def printed_stage(
+    layer: Layer,
+    x: Float[Tensor, "*batch tokens dim"],
+    n_training: int,
+    *,
+    w_f_once: bool = False,
+    feature_map: FeatureMap = exact_features,
+) -> Float[Tensor, "*batch demonstration_tokens dim_out"]:
+    """The demonstrations' outputs by Eq. 12 read literally, which are not the layer's.
+
+    The labels are Eq. 5's W_F v_i, and W_F and b are the last token's. With `w_f_once` the W_F
+    in front of Eq. 12 is left out, so that only the shared gates remain wrong.
+    """
+    q, k, v = layer.project(x)
+    phi_q, phi_k = _shared_features(q, k, feature_map)
+    h = merge_heads(prefix_stage(phi_q, phi_k, v, n_training))
+    w_f, bias = effective_ffn(layer, h[..., -1, :])
+    square = w_f.shape[-2] == w_f.shape[-1]
+    require(w_f_once or square, "layer must have a square W_F for Eq. 12 to apply it twice")
+    labels = v @ torch.stack(w_f.chunk(v.shape[-3], dim=-1), dim=-3).mT
+    bracket = prefix_stage(phi_q, phi_k, labels, n_training).sum(-3)[..., :n_training, :]
+    return (bracket if w_f_once else bracket @ w_f.mT) + bias.unsqueeze(-2)
+
+
+def _shared_features(q: Tensor, k: Tensor, feature_map: FeatureMap) -> tuple[Tensor, Tensor]:
+    """Map queries and keys in one call, since exact features exist only on the points given."""
+    phi_q, phi_k = feature_map(absorb_scale(torch.cat([q, k], dim=-2))).chunk(2, dim=-2)
+    return phi_q, phi_k
+
+
+def _dual_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    prefix: int = 0,
+    feature_map: FeatureMap,
+    eta: float,
+) -> Tensor:
+    check_attention_arguments(q, k, v, causal, prefix)
+    phi_q, phi_k = _shared_features(q, k, feature_map)
+    if causal and not prefix:
+        return causal_stage(phi_q, phi_k, v, eta)
+    return prefix_stage(phi_q, phi_k, v, prefix if causal else k.shape[-2], eta)
