@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +26,7 @@ class _Sums(NamedTuple):
 
     shift: Tensor  # (..., 1, M)
     values: Tensor  # (..., M, dim_v): the sum of phi(k) v^T
-    mass: Tensor  # (..., M, 1): the sum of phi(k)
+    mass: Tensor  # (..., 1, M): the sum of phi(k)
 
 
 def linear_attention(
@@ -33,22 +34,23 @@ def linear_attention(
 ) -> Tensor:
     """`kernels.prf_attention`, on checked arguments of one dtype."""
     n_queries, n_keys, n_features = q.shape[-2], k.shape[-2], omega.shape[-2]
-    batch = max(1, *(z.shape[:-2].numel() for z in (q, k, omega)))
-    chunk = max(_CAUSAL_CHUNK, _CHUNK_NUMBERS // (batch * n_features))
+    batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], omega.shape[:-2])
+    q = q.expand(*batch, -1, -1)  # so that its features can be shifted in place
+    chunk = max(_CAUSAL_CHUNK, _CHUNK_NUMBERS // max(1, math.prod(batch) * n_features))
     projection = absorb_scale(omega).mT / math.log(2)  # cheaper than scaling every token
     # The last `late` queries each see one more key; the others all see the same keys.
     late = min(n_queries, n_keys - prefix) if causal and n_queries > 1 else 0
     early, shared = n_queries - late, n_keys - late
 
     lowest = q.new_full((1, n_features), torch.finfo(q.dtype).min)
-    sums = _Sums(lowest, q.new_zeros(n_features, v.shape[-1]), q.new_zeros(n_features, 1))
+    sums = _Sums(lowest, q.new_zeros(n_features, v.shape[-1]), q.new_zeros(1, n_features))
     outputs = []
     if shared:
         for keys, values in _chunks(chunk, k[..., :shared, :], v[..., :shared, :]):
             sums = _add(*_key_features(keys, projection, sums), values)
         for (queries,) in _chunks(chunk, q[..., :early, :]):
             phi_q = _query_features(queries, projection, sums)
-            outputs.append(phi_q @ sums.values / (phi_q @ sums.mass))
+            outputs.append(phi_q @ sums.values / _normaliser(phi_q, sums))
     if late:
         for queries, keys, values in _chunks(
             _CAUSAL_CHUNK, *(z[..., -late:, :] for z in (q, k, v))
@@ -68,18 +70,23 @@ def _key_features(k: Tensor, projection: Tensor, sums: _Sums) -> tuple[Tensor, _
     log_norm = k.square().sum(-1, keepdim=True) / (2 * math.sqrt(k.shape[-1]) * math.log(2))
     logs = (k @ projection).sub_(log_norm)
     shift = torch.maximum(sums.shift, logs.detach().amax(-2, keepdim=True))
-    decay = (sums.shift - shift).exp2().mT
-    return logs.sub_(shift).exp2_(), _Sums(shift, decay * sums.values, decay * sums.mass)
+    decay = (sums.shift - shift).exp2()
+    return logs.sub_(shift).exp2_(), _Sums(shift, decay.mT * sums.values, decay * sums.mass)
 
 
 def _query_features(q: Tensor, projection: Tensor, sums: _Sums) -> Tensor:
     """phi(q) times the keys' units, scaled so that its largest entry is 1."""
-    logs = q @ projection + sums.shift
+    logs = (q @ projection).add_(sums.shift)
     return logs.sub_(logs.detach().amax(-1, keepdim=True)).exp2_()
 
 
 def _add(phi_k: Tensor, sums: _Sums, v: Tensor) -> _Sums:
-    return _Sums(sums.shift, sums.values + phi_k.mT @ v, sums.mass + phi_k.sum(-2).unsqueeze(-1))
+    values = (phi_k.mT @ v).add_(sums.values)
+    return _Sums(sums.shift, values, sums.mass + phi_k.sum(-2, keepdim=True))
+
+
+def _normaliser(phi_q: Tensor, sums: _Sums) -> Tensor:
+    return (sums.mass @ phi_q.mT).mT  # a row times a matrix is faster than a matrix times a column
 
 
 def _causal_chunk(
@@ -89,9 +96,9 @@ def _causal_chunk(
     phi_k, sums = _key_features(k, projection, before)
     phi_q = _query_features(q, projection, sums)
     kernel = (phi_q @ phi_k.mT).tril_()
-    normaliser = phi_q @ sums.mass + kernel.sum(-1, keepdim=True)
+    normaliser = _normaliser(phi_q, sums) + kernel.sum(-1, keepdim=True)
     if q.shape[-2] == 1 or not (normaliser < _SMALLEST_NORMALISER).any():
-        return (phi_q @ sums.values + kernel @ v) / normaliser, _add(phi_k, sums, v)
+        return (kernel @ v).add_(phi_q @ sums.values) / normaliser, _add(phi_k, sums, v)
     # A key set the units for a query that cannot see it, and the visible keys may have
     # underflowed. Halving ends: in a chunk of one token the normaliser is at least 1.
     first, second = _chunks((q.shape[-2] + 1) // 2, q, k, v)
