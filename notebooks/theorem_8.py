@@ -35,6 +35,7 @@ trials: int = 8  # in [1, 1e4]; quick 2
 
 # %%
 import math
+from collections.abc import Callable
 
 import pandas as pd
 import torch
@@ -99,7 +100,7 @@ def error(result: Tensor, truth: Tensor) -> float:
 # block, and see how far the last token's output moves.
 
 # %%
-rows = []
+rows: list[tuple[object, ...]] = []
 for heads in head_counts * trials:
     stack, x = Transformer([lively_layer(heads) for _ in range(depth)]), draw_tokens(n_tokens)
     redrawn = torch.cat([draw_tokens(n), x[n:]])
@@ -259,7 +260,7 @@ for name, claim in claims.items():
 # compare our stacks with stacks of ordinary Gaussian layers.
 
 # %%
-kinds = {
+kinds: dict[str, Callable[[int], Layer]] = {
     "Tokens kept apart": lively_layer,
     "Gaussian weights": lambda heads: Layer.random(dim, heads=heads, generator=generator),
 }
