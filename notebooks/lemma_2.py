@@ -1,0 +1,274 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Notebook: from stable gradients to a stable loss
+#
+# Lemma 2 says that one step of gradient descent changes the loss by at most
+# $L_{\text{param}} \eta \epsilon$ when one training point is replaced. We measure that change for a
+# running mean and for the dual model, attain the bound in both, and then let the start move.
+
+# %% tags=["parameters"]
+# Seed of every random draw.
+seed: int = 0
+# Sizes of the running mean's training set.
+set_sizes: list[int] = [4, 16, 64, 256, 1024]  # in [1, 1e6]; quick [4, 16, 64]
+# Demonstrations in a prompt, N.
+n_blocks: int = 8  # in [1, 4096]
+# Tokens in each demonstration and in the query, L.
+block_length: int = 4  # in [1, 4096]
+# Dimension of a query, a key and a value.
+dim: int = 4  # in [2, 1024]
+# Random features, M.
+n_features: int = 32  # in [1, 1e5]
+# Learning rates to try.
+etas: list[float] = [1e-3, 1.0, 1e3]  # in [1e-100, 1e100]
+# Lengths of the demonstrations' values to try. The query block's have length 1.
+value_sizes: list[float] = [0.001, 0.01, 0.1, 1.0]  # in [1e-6, 1e3]
+# Pairs of neighbouring training sets in each setting.
+trials: int = 2000  # in [2, 1e6]; quick 200
+
+# %%
+from dataclasses import replace
+
+import pandas as pd
+import torch
+from matplotlib.patches import Circle
+from torch import Tensor
+
+from icl_companion.report import Colour, Record, mean, new_figure, plot_estimates, require_memory
+from icl_companion.theory.dual import DualProblem, head_dual
+from icl_companion.theory.features import draw_directions, positive_features
+from icl_companion.theory.gradient_stability import one_step_stability
+from icl_companion.theory.sampling import on_sphere
+
+record = Record()
+generator = torch.Generator().manual_seed(seed)
+set_sizes, value_sizes = sorted(set(set_sizes)), sorted(set(value_sizes))
+n_training, n_tokens = n_blocks * block_length, (n_blocks + 1) * block_length
+prompt_size = (n_tokens + dim) * (n_features + dim)
+require_memory(
+    16 * prompt_size, n_blocks=n_blocks, block_length=block_length, dim=dim, n_features=n_features
+)
+ROUNDING = 1e-8  # relative; a change is the difference of two numbers up to a million times larger
+
+
+def batches(numbers_per_trial: int) -> list[int]:
+    """The trials, in batches of a size that does not depend on how many there are."""
+    return [len(part) for part in torch.arange(trials).split(max(2**19 // numbers_per_trial, 1))]
+
+
+# %% [markdown]
+# ## A running mean
+#
+# The training loss is half the mean squared distance to $N$ points of the unit circle. From
+# $\theta_0 = 0$, a step of size $\eta = 1$ lands on their mean. Here $\epsilon = 2/N$, and the loss
+# $\|\theta - z\|$ has $L_{\text{param}} = 1$.
+
+
+# %%
+def one_step(points: Tensor) -> Tensor:
+    theta = torch.zeros_like(points[..., :1, :], requires_grad=True)
+    training_loss = (theta - points).square().sum(-1).mean(-1) / 2
+    return -torch.autograd.grad(training_loss.sum(), theta)[0].squeeze(-2)
+
+
+def loss_change(points: Tensor, new_point: Tensor, z: Tensor) -> Tensor:
+    """How far the loss at z moves when `new_point` replaces the first point."""
+    neighbour = torch.cat([new_point.unsqueeze(-2), points[..., 1:, :]], dim=-2)
+    before, after = ((one_step(each) - z).norm(dim=-1) for each in (points, neighbour))
+    return torch.abs(after - before)
+
+
+# %% [markdown]
+# A random neighbour has a random new point and a random $z$. The worst neighbour replaces a point
+# by its opposite, and is tested at the old mean.
+
+# %%
+rows, typical = [], []
+for size in set_sizes:
+    changes = []
+    for batch in batches(2 * size):
+        points = on_sphere(batch, size, 2, generator=generator)
+        changes.append(loss_change(points, *on_sphere(2, batch, 2, generator=generator)))
+    attained = loss_change(points[0], -points[0, 0], one_step(points[0])).item()
+    typical.append(mean(torch.cat(changes)))
+    beta = one_step_stability(2 / size, eta=1.0, parameter_lipschitz=1.0)
+    rows.append((size, typical[-1].value, torch.cat(changes).max().item(), attained, beta))
+running = pd.DataFrame(rows, columns=["N", "random_mean", "random_largest", "worst", "beta"])
+
+record.value("typical_share", typical[-1].value / beta, samples=trials)
+largest = (running["random_largest"] / running["beta"]).max()
+record.check("No random neighbour of the running mean exceeds β", largest, "<=", 1 + ROUNDING)
+gap = (running["worst"] / running["beta"] - 1).abs().max()
+record.check("The worst neighbour attains β at every N", gap, "<=", ROUNDING)
+
+# %% [markdown]
+# For the picture, take five points and let each in turn travel round the circle.
+
+# %%
+points = on_sphere(5, 2, generator=generator)
+angle = torch.linspace(0, 2 * torch.pi, 100, dtype=torch.float64)
+figure, (left, right) = new_figure(2, height=3.6)
+for j in range(len(points)):
+    neighbours = points.repeat(len(angle), 1, 1)
+    neighbours[:, j] = torch.stack([angle.cos(), angle.sin()], dim=-1)
+    left.plot(*(one_step(neighbours) - one_step(points)).T, color=Colour.MEASURED, linewidth=1)
+left.add_patch(Circle((0, 0), 2 / len(points), fill=False, color=Colour.BOUND, linewidth=1.6))
+left.plot(0, 0, "o", color=Colour.INK)
+left.annotate(r"radius $\eta\epsilon$", (0.27, 0.36), color=Colour.BOUND)
+left.set(title="Where the step can land", aspect="equal", xlim=(-0.5, 0.5), ylim=(-0.5, 0.5))
+left.set(xlabel=r"$\theta' - \theta$, first coordinate", ylabel="second coordinate")
+
+right.loglog(set_sizes, running["beta"], color=Colour.BOUND, label=r"Lemma 2's $\beta$")
+right.loglog(set_sizes, running["worst"], "o", color=Colour.MEASURED, label="worst neighbour")
+plot_estimates(right, set_sizes, typical, fmt="s--", color=Colour.SECONDARY, label="random, mean")
+right.set(title="What the loss does", xlabel="training points $N$", ylabel="change of loss")
+right.legend(loc="upper right")
+record.figure(
+    "running_mean",
+    figure,
+    running,
+    alt="Left: five small circles of possible new parameters pass through the old parameters and "
+    "touch the bounding circle from inside. Right: the worst change of loss lies on the bound, "
+    "and the average change runs parallel below it.",
+)
+
+# %% [markdown]
+# ## The dual model
+#
+# One head with no FFN, so the labels are the values. Queries, keys and values are random unit
+# vectors, and a neighbour replaces the first token. In an *aligned* pair that token's key is the
+# query itself, and only the sign of its value changes.
+
+# %%
+omega = draw_directions(n_features, dim, generator=generator)
+
+
+def draw_pair(batch: int, aligned: bool, value_size: float) -> tuple[DualProblem, DualProblem]:
+    q, new_key, new_value = on_sphere(3, batch, 1, dim, generator=generator)
+    k, v = on_sphere(2, batch, n_tokens, dim, generator=generator)
+    v[:, :n_training] *= value_size
+    if aligned:
+        k[:, :1], new_key, new_value = q, q, -v[:, :1] / value_size
+
+    def dual() -> DualProblem:
+        phi_q, phi_k = positive_features(q, omega)[:, 0], positive_features(k, omega)
+        return head_dual(phi_q, phi_k, v.clone(), n_training)
+
+    original = dual()
+    k[:, :1], v[:, :1] = new_key, value_size * new_value
+    return original, dual()
+
+
+# %% [markdown]
+# The loss is the distance from the prediction to a label, so $L_{\text{param}} = \|\phi(q)\|$. The
+# label is a random unit vector, or for an aligned pair the first prediction. In place of
+# $\epsilon$ we use each pair's own change of gradient, which makes the test stricter. A *frozen*
+# neighbour keeps the first prompt's $W_0$ and $D$.
+
+
+# %%
+def compare(
+    *, aligned: bool = False, frozen: bool = True, eta: float = 1.0, value_size: float = 1.0
+) -> Tensor:
+    """Rows: the change of loss, Lemma 2's bound, and L_param times the move of W_0."""
+    results = []
+    for batch in batches(prompt_size):
+        dual, other = draw_pair(batch, aligned, value_size)
+        if frozen:
+            other = replace(other, w_0=dual.w_0, normaliser=dual.normaliser)
+        before, after = dual.predict(dual.step(eta)), other.predict(other.step(eta))
+        label = before if aligned else on_sphere(batch, dim, generator=generator)
+        change = ((before - label).norm(dim=-1) - (after - label).norm(dim=-1)).abs()
+        moves = torch.stack(
+            [eta * (dual.gradient(eta) - other.gradient(eta)), dual.w_0 - other.w_0]
+        )
+        bounds = dual.test_input.norm(dim=-1) * moves.norm(dim=(-2, -1))
+        results.append(torch.cat([change[None], bounds]))
+    return torch.cat(results, dim=1)
+
+
+# %% [markdown]
+# We repeat the comparison at each learning rate, on the same pairs.
+
+# %%
+rows, start = [], generator.get_state()
+for eta in etas:
+    generator.set_state(start)
+    change, bound, _ = compare(eta=eta)
+    aligned_change, aligned_bound, _ = compare(eta=eta, aligned=True)
+    ratio, gap = change / bound, (aligned_change / aligned_bound - 1).abs()
+    rows.append((eta, bound.mean().item(), ratio.max().item(), gap.max().item()))
+by_eta = pd.DataFrame(rows, columns=["eta", "mean_bound", "largest_ratio", "aligned_gap"])
+
+record.value("largest_ratio", by_eta["largest_ratio"].max(), samples=trials)
+record.value("median_ratio", ratio.median(), samples=trials)
+record.check(
+    "The frozen dual model obeys Lemma 2", by_eta["largest_ratio"].max(), "<=", 1 + ROUNDING
+)
+record.check("Aligned pairs attain the bound", by_eta["aligned_gap"].max(), "<=", ROUNDING)
+spread = by_eta["mean_bound"].max() / by_eta["mean_bound"].min() - 1
+record.check("The bound does not depend on η", spread, "<=", ROUNDING)
+
+# %% [markdown]
+# The figure shows the first hundred pairs of each kind.
+
+# %%
+shown = pd.DataFrame(
+    torch.stack([bound, change, aligned_bound, aligned_change])[:, :100].T.numpy(),
+    columns=["random_bound", "random_change", "aligned_bound", "aligned_change"],
+)
+figure, ax = new_figure()
+ends = [shown.iloc[:, ::2].min().min(), shown.iloc[:, ::2].max().max()]
+ax.loglog(ends, ends, color=Colour.BOUND, label="Lemma 2")
+ax.plot(shown["aligned_bound"], shown["aligned_change"], "o", ms=3.5, label="aligned pairs")
+ax.plot(*shown.to_numpy().T[:2], "s", ms=3, color=Colour.SECONDARY, label="random pairs")
+ax.set(xlabel=r"$L_{\mathrm{param}}\,\eta\,\|g - g'\|$", ylabel="change of loss")
+figure.legend(loc="outside upper center", ncols=3)
+record.figure(
+    "dual_model",
+    figure,
+    shown,
+    alt="Change of loss against its bound on logarithmic axes. Aligned pairs lie on the diagonal "
+    "and random pairs lie below it.",
+)
+
+# %% [markdown]
+# ## Letting the starting point move
+#
+# Now the neighbour gets its own $W_0$ and $D$, as it must if it is to equal the layer. Shrinking
+# the demonstrations' values shrinks both gradients, but not the move of $W_0$.
+
+# %%
+rows = []
+for value_size in value_sizes:
+    change, bound, start_term = compare(frozen=False, value_size=value_size)
+    ratios = (change / bound).max().item(), (change / (bound + start_term)).max().item()
+    rows.append((value_size, *ratios))
+moving = pd.DataFrame(rows, columns=["value_size", "over_lemma_2", "over_bound_with_start"])
+
+record.value("smallest_values", value_sizes[0])
+record.value("moving_excess", moving["over_lemma_2"].iloc[0], samples=trials)
+record.check("With a moving start the bound is exceeded", moving["over_lemma_2"].max(), ">", 1)
+largest = moving["over_bound_with_start"].max()
+record.check("Adding the move of the start restores it", largest, "<=", 1 + ROUNDING)
+
+figure, ax = new_figure(height=3.0)
+ax.axhline(1, color=Colour.INK, linestyle=":")
+ax.loglog(value_sizes, moving["over_lemma_2"], "o-", color=Colour.CONTROL, label="gradients only")
+ax.loglog(value_sizes, moving["over_bound_with_start"], "s-", label="gradients and starting points")
+ax.set(xlabel="length of the demonstrations' values", ylabel="largest change of loss / bound")
+ax.legend(title="The bound counts", loc="upper right")
+record.figure(
+    "moving_start",
+    figure,
+    moving,
+    alt="As the demonstrations' values shrink, the change of loss grows to many times a bound "
+    "that counts only gradients. It stays below a bound that also counts the starting points.",
+)
