@@ -100,7 +100,7 @@ def mmd_bound(
     whitened = torch.linalg.solve_triangular(root, columns, upper=False)
     one, rest = whitened[:, :1], whitened[:, 1:]
     centred = rest - one @ (one.mT @ rest) / one.square().sum()
-    return centred.square().sum(0).max().sqrt() * distance
+    return torch.mul(centred.square().sum(0).max().sqrt(), distance)
 
 
 def _check_class(shift: Tensor, losses: Tensor) -> None:

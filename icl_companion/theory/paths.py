@@ -19,13 +19,13 @@ def require_laws(ndim: int | None, /, **laws: Tensor) -> None:
         require((law.sum(-1) - 1).abs() <= 1e-6, f"{name} must sum to 1 along its last axis")
 
 
-def require_states(states: Tensor, n_kinds: int) -> None:
+def require_states(states: Tensor, n_kinds: int, name: str = "states") -> None:
     whole = not (states.is_floating_point() or states.is_complex() or states.dtype == torch.bool)
-    require(whole, f"states must be integers, not {states.dtype}")
-    require(states.ndim > 0 and states.shape[-1] > 0, "states must have shape (..., N), N >= 1")
+    require(whole, f"{name} must be integers, not {states.dtype}")
+    require(states.ndim > 0 and states.shape[-1] > 0, f"{name} must have shape (..., N), N >= 1")
     if states.numel():
         low, high = (int(end) for end in torch.aminmax(states))
-        require(low >= 0 and high < n_kinds, f"states must lie between 0 and {n_kinds - 1}")
+        require(low >= 0 and high < n_kinds, f"{name} must lie between 0 and {n_kinds - 1}")
 
 
 def counts(
@@ -60,10 +60,9 @@ def uniforms(n_blocks: int, trials: int, generator: torch.Generator, like: Tenso
 
 
 def draw(law: Tensor, u: Tensor) -> Tensor:
-    """The kind at quantile `u` of `law`. The leading axes of `law` broadcast against `u`."""
+    """The kind at quantile `u` of `law`. The leading axes of `law` broadcast to those of `u`."""
     cumulative = law.double().cumsum(-1)
-    kinds = torch.zeros(torch.broadcast_shapes(u.shape, law.shape[:-1]), dtype=torch.int32)
-    kinds = kinds.to(u.device)
+    kinds = torch.zeros(u.shape, dtype=torch.int32, device=u.device)
     # Dividing by the total keeps rounding from giving a last kind of probability 0 a chance.
     for edge in (cumulative / cumulative[..., -1:]).unbind(-1)[:-1]:
         kinds += u >= edge

@@ -73,7 +73,7 @@ class IID(_Independent):
 
 @dataclass(frozen=True)
 class LinearDrift(_Independent):
-    """Independent blocks whose law moves evenly from `start`, at block 1, to `end`, at the query."""
+    """Independent blocks whose law moves evenly from `start` at block 1 to `end` at the query."""
 
     start: Tensor
     end: Tensor
@@ -109,7 +109,7 @@ class ChangePoint(_Independent):
 
 @dataclass(frozen=True)
 class MarkovChain(Process):
-    """Block 1 follows `initial`; after a block of kind a, the next follows row a of `transition`."""
+    """Block 1 follows `initial`, and the block after one of kind a row a of `transition`."""
 
     transition: Tensor
     initial: Tensor

@@ -18,7 +18,7 @@ from icl_companion.theory.processes import (
     PolyaUrn,
     Process,
 )
-from icl_companion.theory.validation import require, require_finite, require_nonnegative
+from icl_companion.theory.validation import require, require_nonnegative
 
 N_KINDS = 4
 
@@ -57,8 +57,8 @@ def layer_losses(
     [0.25, 0.25, 0.25, 0.25]
     """
     require_nonnegative(score_bound=score_bound)
-    require(counts.amin() >= 0, "counts must be at least 0, and not NaN")
-    require(counts.amax().isfinite(), "counts must be finite")
+    _check_kinds("counts", counts)
+    require(counts.amin() >= 0, "counts must be at least 0")
     other = counts.new_tensor(-2 * score_bound).exp()  # an unequal input's relative weight
     n = counts.unbind(-1)
     votes, sizes = (n[1] - n[0], n[3] - n[2]), (n[0] + n[1], n[2] + n[3])
@@ -72,12 +72,18 @@ def layer_losses(
 
 def squared_loss_discrepancy(shift: Float[Tensor, "*batch 4"]) -> Float[Tensor, "*batch"]:
     """disc over all maps from x into [-1, 1]: for each x, the top of a parabola."""
-    require_finite(shift=shift)
+    _check_kinds("shift", shift)
     a, b = shift[..., 0::2], shift[..., 1::2]
     return torch.where((a < 0) & (b < 0), a * b / (a + b), torch.maximum(a, b)).sum(-1)
 
 
 def best_constant_risk(law: Float[Tensor, "*batch 4"]) -> Float[Tensor, "*batch"]:
     """The risk of the best prediction that knows the query's law but not its input: Var(y)/4."""
-    require_finite(law=law)
+    _check_kinds("law", law)
     return law[..., 0::2].sum(-1) * law[..., 1::2].sum(-1)
+
+
+def _check_kinds(name: str, tensor: Tensor) -> None:
+    fits = tensor.is_floating_point() and tensor.shape[-1:] == (N_KINDS,)
+    require(fits, f"{name} must be floats of shape (..., {N_KINDS})")
+    require(tensor.sum().isfinite(), f"{name} must be finite")

@@ -1,0 +1,476 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Notebook: discrepancy
+#
+# We draw prompts from processes whose conditional laws are known, so that every risk and the
+# discrepancy are exact. We follow the discrepancy as the prompt grows and as it is pulled away from
+# the query, and then try two stand-ins that a user might compute in its place.
+
+# %% tags=["parameters"]
+# Seed of every random draw.
+seed: int = 0
+# Where to compute: cpu, cuda, cuda:1, ...
+device: str = "cpu"
+# Numbers of demonstrations to try, N. At least two must be 100 or more.
+sizes: list[int] = [10, 100, 1000, 10000, 100000]  # in [1, 1e7]
+# Prompts at each N up to 1,000, and at each setting of the other experiments.
+trials: int = 1000  # in [2, 1e6]; quick 200
+# Prompts at each N beyond 1,000.
+long_trials: int = 100  # in [2, 1e6]; quick 10
+# Demonstrations in a prompt wherever N is not varied.
+n_blocks: int = 200  # in [2, 1e5]
+# The chance that the Markov chain repeats its last block, lambda. Also that of the hidden topic.
+stickiness: float = 0.3  # in [0, 0.99]
+# Settings of the dial from aligned to mismatched.
+dial_steps: int = 11  # in [2, 101]; quick 5
+# Widths of the Gaussian kernel of the MMD.
+bandwidths: list[float] = [0.5, 0.7, 1.0, 1.5, 2.0, 3.0, 5.0, 7.0, 10.0]  # in [0.01, 100]
+# Tokens in a block of the hidden-topic process, L.
+block_lengths: list[int] = [1, 2, 4, 6]  # in [1, 6]
+# How far the urn's fitted slope may lie from -1/2.
+slope_tolerance: float = 0.1  # in [0, 1]; quick 0.25
+
+# %%
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+from scipy import stats
+from torch import Tensor
+
+from icl_companion.errors import InputError
+from icl_companion.report import (
+    SERIES,
+    Colour,
+    Estimate,
+    Record,
+    choose_device,
+    loglog_slope,
+    new_figure,
+    plot_estimates,
+    require_memory,
+    z_threshold,
+)
+from icl_companion.theory.discrepancy import (
+    discrepancy,
+    law_shift,
+    mmd,
+    mmd_bound,
+    observed_loss,
+    recent_shift,
+    risks,
+    total_variation_bound,
+)
+from icl_companion.theory.paths import counts, running_counts
+from icl_companion.theory.processes import ChangePoint, HiddenTopics, MarkovChain, Process
+from icl_companion.theory.reference import (
+    N_KINDS,
+    best_constant_risk,
+    label_law,
+    layer_losses,
+    reference_processes,
+    squared_loss_discrepancy,
+)
+from icl_companion.theory.simulation import average
+
+record = Record()
+generator = torch.Generator().manual_seed(seed)
+on = choose_device(device)
+sizes, bandwidths = sorted(set(sizes)), sorted(set(bandwidths))
+long_sizes = [n for n in sizes if n >= 100]
+if len(long_sizes) < 2:
+    raise InputError(f"sizes needs two values of 100 or more to fit a slope, not {sizes}.")
+require_memory(40 * max(sizes), sizes=sizes)
+ROUNDING = 1e-9  # float64, with room for sums of millions of terms
+
+# %% [markdown]
+# ## Six processes, and one of your own
+#
+# A block is an input $x \in \{0, 1\}$ with a label $y = \pm 1$, so there are four kinds. A process
+# is a class with one method, which gives the law of each block given those before it. The one
+# below avoids the kinds that it has used most. Change it, and the checks that follow test yours.
+
+
+# %%
+class Contrarian(Process):
+    def laws(self, states: Tensor) -> Tensor:
+        return (-running_counts(states, N_KINDS) / 4).softmax(-1).to(on)
+
+
+clean = label_law(0.1, on)
+processes = reference_processes(stickiness, on)
+
+# %% [markdown]
+# Every experiment averages some exact quantities over prompts. `average` draws the prompts in
+# batches and keeps only running sums, so more trials take no more memory.
+
+
+# %%
+def measure(
+    statistics: Callable[[Tensor], dict[str, Tensor]], process: Process, n: int
+) -> dict[str, Estimate]:
+    prompts = trials if n <= 1000 else long_trials
+    found = average(lambda z: statistics(z.to(on)), process, n, prompts, generator=generator)
+    t = stats.t.ppf(0.975, prompts - 1)
+    return {k: Estimate(m, m - t * se, m + t * se, se, prompts) for k, (m, se) in found.items()}
+
+
+def tabulate(results: dict[Any, dict[str, Estimate]], *keys: str) -> pd.DataFrame:
+    """One row for each setting and quantity, with its interval."""
+    return pd.DataFrame(
+        [
+            (*setting, name, e.value, e.low, e.high, e.samples)
+            for setting, found in results.items()
+            for name, e in found.items()
+        ],
+        columns=[*keys, "quantity", "mean", "low", "high", "prompts"],
+    )
+
+
+# %% [markdown]
+# One short prompt from each process. The line is the conditional chance that the next block is
+# $(1, +1)$. Discrepancy compares its last value, the query's, with its average.
+
+# %%
+SHOWN = 40
+figure, axes = new_figure(3, 2, height=4.0, sharex=True, sharey=True)
+lines = pd.DataFrame({"block": range(1, SHOWN + 2)})
+for ax, (name, process) in zip(axes.flat, processes.items(), strict=False):
+    chance = process.laws(process.sample(SHOWN, 1, generator=generator))[0, :, -1].cpu()
+    lines[name] = chance.tolist()
+    ax.step(lines["block"], chance, where="mid", linewidth=1.2, label="each block, given the past")
+    ax.hlines(chance[:-1].mean(), 1, SHOWN, Colour.BASELINE, "--", label="their average")
+    ax.plot(SHOWN + 1, chance[-1], "o", color=Colour.INK, label="the query")
+    ax.set(title=name, ylim=(0, 1))
+figure.supxlabel("block $t$", fontsize=10)
+figure.supylabel("chance of the kind $(1, +1)$", fontsize=10)
+figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+record.figure(
+    "paths",
+    figure,
+    lines,
+    alt="Six panels show a conditional probability over 40 blocks. It is flat for i.i.d. blocks, "
+    "jumps between two levels for the Markov chain and the hidden topics, wanders less and less "
+    "for the urn, falls steadily under drift, and drops once at the change point.",
+)
+
+# %% [markdown]
+# ## Are the stated laws the true ones?
+#
+# Everything rests on this. For each pair of kinds $a$ and $b$, count how often $b$ follows $a$ and
+# subtract what the laws predict. The result is a martingale whose variance the laws also give, so
+# it has a z-score. As a control, we describe the Markov chain's prompts by the i.i.d. laws.
+
+
+# %%
+def worst_z_score(source: Process, claimed: Process) -> float:
+    def surprises(states: Tensor) -> dict[str, Tensor]:
+        seen, law = running_counts(states, N_KINDS).diff(dim=-2), claimed.laws(states)[:, 1:-1]
+        excess, variance = (seen[:, :-1].mT @ x for x in (seen[:, 1:] - law, law * (1 - law)))
+        columns = torch.cat([excess.flatten(1), variance.flatten(1)], dim=1).unbind(1)
+        return {str(i): column for i, column in enumerate(columns)}
+
+    found = measure(surprises, source, 100).values()
+    excess, variance = torch.tensor([e.value for e in found]).chunk(2)
+    return (excess.abs() / (variance / trials).sqrt().clamp(min=ROUNDING)).max().item()
+
+
+tested = [*processes.values(), Contrarian()]
+limit = z_threshold(len(tested) * N_KINDS**2)
+worst = max(worst_z_score(process, process) for process in tested)
+record.check("Each process draws its blocks from the laws it states", worst, "<=", limit)
+wrong = worst_z_score(processes["Markov chain"], processes["i.i.d."])
+record.check("The same test rejects i.i.d. laws for the Markov chain", wrong, ">", limit)
+
+# %% [markdown]
+# The class $\mathcal F$ is all maps from $x$ into $[-1, 1]$, and its discrepancy has a closed form.
+# We hold that to a search over a grid of predictors, whose spacing limits the error.
+
+# %%
+grid = torch.linspace(-1, 1, 41, dtype=torch.float64, device=on)
+answers = torch.cartesian_prod(grid, grid).repeat_interleave(2, dim=1)
+grid_losses = (answers - grid.new_tensor([-1, 1, -1, 1])).square() / 4
+shifts = torch.cat(
+    [law_shift(p.laws(p.sample(20, 50, generator=generator).to(on))) for p in tested]
+)
+closed_form = squared_loss_discrepancy(shifts)
+record.check(
+    "The closed form for disc agrees with a search over predictors",
+    (closed_form - discrepancy(shifts, grid_losses)).abs().max(),
+    "<=",
+    (grid[1] - grid[0]) ** 2 / 16,
+)
+record.check(
+    "disc never exceeds the total variation",
+    (closed_form - total_variation_bound(shifts)).max(),
+    "<=",
+    ROUNDING,
+)
+
+# %% [markdown]
+# ## Risk against alignment
+#
+# The query's law stays fixed, with 10% of labels breaking the rule $y = 2x - 1$. The dial moves the
+# demonstrations' law away from it: towards the opposite rule, or towards labels with no noise.
+
+
+# %%
+def alignment(process: Process, states: Tensor) -> dict[str, Tensor]:
+    laws, losses = process.laws(states), layer_losses(counts(states, N_KINDS))
+    risk, disc = risks(laws, losses), squared_loss_discrepancy(law_shift(laws))
+    return {
+        "risk": risk[:, -1],
+        "observed loss": observed_loss(states, losses),
+        "past risk + disc": risk[:, :-1].mean(-1) + disc,
+        "best constant": best_constant_risk(laws[:, -1]),
+        "disc": disc,
+        "violated": risk[:, -1] > risk[:, :-1].mean(-1) + disc + ROUNDING,
+        "violated without disc": risk[:, -1] > risk[:, :-1].mean(-1) + ROUNDING,
+    }
+
+
+dial = [step / (dial_steps - 1) for step in range(dial_steps)]
+targets = {"Towards the opposite rule": 0.9, "Towards noiseless labels": 0.0}
+turned = {}
+for title, noise in targets.items():
+    for a in dial:
+        process = ChangePoint((1 - a) * clean + a * label_law(noise, on), clean, fraction=1.0)
+        turned[title, a] = measure(partial(alignment, process), process, n_blocks)
+
+opposite, noiseless = (turned[title, 1.0] for title in targets)
+ends = {"aligned": turned[next(iter(targets)), 0.0], "opposite": opposite, "noiseless": noiseless}
+for name, found in ends.items():
+    record.value(f"risk_{name}", found["risk"])
+    record.value(f"emp_{name}", found["observed loss"])
+    record.value(f"disc_{name}", found["disc"].value)
+violations = max(found["violated"].value for found in turned.values())
+record.check("No prompt's risk exceeds its past risk plus disc", violations, "<=", 0)
+share = opposite["violated without disc"].value
+record.check("Without disc, most mismatched prompts break that", share, ">", 0.5)
+
+# %%
+styles: dict[str, dict[str, Any]] = {
+    "past risk + disc": {"color": Colour.BOUND, "fmt": "^-"},
+    "risk": {"color": Colour.INK, "fmt": "o-"},
+    "observed loss": {"color": Colour.MEASURED, "fmt": "s-", "mfc": "none"},
+    "best constant": {"color": Colour.BASELINE, "fmt": "--", "capsize": 0},
+}
+figure, axes = new_figure(2, height=3.3)
+for ax, title in zip(axes, targets, strict=True):
+    for name, style in styles.items():
+        plot_estimates(ax, dial, [turned[title, a][name] for a in dial], label=name, **style)
+    ax.set(title=title, xlabel="dial: 0 is aligned with the query", ylabel="loss", ylim=(0, None))
+figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+record.figure(
+    "alignment",
+    figure,
+    tabulate(turned, "direction", "dial"),
+    alt="Left: as the demonstrations move to the opposite rule, the risk climbs past that of the "
+    "best constant, while the observed loss rises and falls back to where it began. Past risk plus "
+    "discrepancy stays above the risk. Right: towards noiseless labels the risk falls slightly "
+    "although the discrepancy grows.",
+)
+
+# %% [markdown]
+# ## Discrepancy as the prompt grows
+#
+# Beside the exact value we compute the last-$m$ estimate, with $m = \sqrt N$, for the next section.
+# It needs one more process, whose change comes just at the query. `chain_limit` is what the Markov
+# chain's discrepancy should approach, given its last block.
+
+# %%
+one_hot = torch.eye(N_KINDS, dtype=torch.float64, device=on)
+chain_limit = stickiness * squared_loss_discrepancy(one_hot - clean)
+
+
+def exact_and_estimated(process: Process, states: Tensor) -> dict[str, Tensor]:
+    exact = squared_loss_discrepancy(law_shift(process.laws(states)))
+    window = math.isqrt(states.shape[-1])
+    estimate = squared_loss_discrepancy(recent_shift(states, N_KINDS, window))
+    found = {"exact": exact, "estimate": estimate, "error": (estimate - exact).abs()}
+    if process is processes["Markov chain"]:
+        found["from limit"] = (exact - chain_limit[states[:, -1]]).abs()
+    return found
+
+
+surprise = {"change at the query": ChangePoint(clean, label_law(0.7, on), fraction=1.0)}
+grown = {
+    (name, n): measure(partial(exact_and_estimated, process), process, n)
+    for name, process in (processes | surprise).items()
+    for n in sizes
+}
+longest = {name: found for (name, n), found in grown.items() if n == sizes[-1]}
+record.value("longest", sizes[-1])
+
+# %% [markdown]
+# The chapter derives a formula for five of the six processes, and we check each.
+
+# %%
+formulas = {
+    (name, n): value
+    for n in sizes
+    for name, value in [
+        ("i.i.d.", 0.0),
+        ("linear drift", 0.3 * (n + 1) / n),
+        ("change point", 0.6 * round(0.8 * n) / n),
+    ]
+}
+miss = max(abs(grown[setting]["exact"].value - value) for setting, value in formulas.items())
+record.check("For the independent processes disc equals its formula", miss, "<=", ROUNDING)
+
+distance = longest["Markov chain"]["from limit"]
+wander = stickiness * math.sqrt((1 + stickiness) / (1 - stickiness) / sizes[-1])
+record.value("chain_disc", longest["Markov chain"]["exact"])
+record.value("chain_limit", chain_limit @ clean)
+record.check(
+    "On the Markov chain disc approaches a limit set by the last block",
+    distance.value,
+    "<=",
+    wander + z_threshold() * distance.standard_error + ROUNDING,
+)
+
+urn = [grown["Pólya urn", n]["exact"] for n in long_sizes]
+slope = loglog_slope(long_sizes, [e.value for e in urn], [e.standard_error for e in urn])
+record.value("urn_slope", slope)
+record.check("On the urn it falls with slope -1/2", abs(slope.value + 0.5), "<=", slope_tolerance)
+
+# %%
+figure, ax = new_figure(height=3.4)
+for name, colour, marker in zip(list(processes)[1:], SERIES, "osD^v", strict=False):
+    exact = [grown[name, n]["exact"] for n in sizes]
+    plot_estimates(ax, sizes, exact, color=colour, fmt=f"{marker}-", label=name)
+ax.set(xscale="log", yscale="log", xlabel="demonstrations $N$", ylabel="mean discrepancy")
+ax.legend(loc="lower left", ncols=2)
+record.figure(
+    "by_size",
+    figure,
+    tabulate({setting: {"disc": grown[setting]["exact"]} for setting in grown}, "process", "N"),
+    alt="Discrepancy against the number of demonstrations, on logarithmic axes. It is flat for the "
+    "change point, the drift, the Markov chain and the hidden topics. Only the urn's falls.",
+)
+
+# %% [markdown]
+# Longer blocks reveal more of a hidden topic. Here a token matches its topic with probability 0.7,
+# and the class is all losses in $[0, 1]$, whose discrepancy is the total variation.
+
+
+# %%
+def variation(process: Process, states: Tensor) -> dict[str, Tensor]:
+    return {"disc": total_variation_bound(law_shift(process.laws(states)))}
+
+
+topics = MarkovChain.sticky(clean.new_tensor([0.5, 0.5]), stickiness)
+rows = []
+for length in sorted(set(block_lengths)):
+    process = HiddenTopics(topics, clean.new_tensor([[0.7, 0.3], [0.3, 0.7]]), length)
+    e = measure(partial(variation, process), process, n_blocks)["disc"]
+    rows.append((length, 2**length, e.value, e.low, e.high))
+columns = ["tokens in a block", "kinds", "mean disc", "95% from", "to"]
+record.table("topics", pd.DataFrame(rows, columns=columns))
+
+# %% [markdown]
+# ## The last-$m$ estimate
+#
+# It should follow a slow drift, and miss both the Markov chain and the change at the query.
+
+# %%
+cases = {"linear drift": "drift", "Markov chain": "chain", "change at the query": "surprise"}
+figure, axes = new_figure(3, height=3.0, sharey=True)
+for ax, (name, short) in zip(axes, cases.items(), strict=True):
+    exact, estimate = ([grown[name, n][key] for n in sizes] for key in ("exact", "estimate"))
+    plot_estimates(ax, sizes, exact, color=Colour.INK, fmt="o-", label="exact discrepancy")
+    plot_estimates(ax, sizes, estimate, fmt="s-", label=r"last-$m$ estimate, $m = \sqrt{N}$")
+    ax.set(title=name, xscale="log", xlabel="demonstrations $N$")
+    record.value(f"{short}_error", longest[name]["error"])
+axes[0].set(ylabel="mean discrepancy", ylim=(0, None))
+figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+record.figure(
+    "last_m",
+    figure,
+    tabulate({setting: grown[setting] for setting in grown if setting[0] in cases}, "process", "N"),
+    alt="Under drift the estimate settles on the exact discrepancy. On the Markov chain and with a "
+    "change at the query, the estimate falls towards zero while the exact value stays level.",
+)
+
+record.value("chain_error_short", grown["Markov chain", long_sizes[0]]["error"])
+record.value("short", long_sizes[0])
+for name, claim, relation in [
+    ("linear drift", "Under drift the last-m estimate errs by less than half of disc", "<"),
+    ("Markov chain", "On the Markov chain it errs by more than half", ">"),
+    ("change at the query", "It misses a change at the query", ">"),
+]:
+    record.check(claim, longest[name]["error"].value, relation, longest[name]["exact"].value / 2)
+
+# %% [markdown]
+# ## The MMD bound
+#
+# The kernel is Gaussian on the points $(2x - 1, y)$. For each $x$, a predictor's two losses lie in
+# the triangle with corners $(0, 0)$, $(1, 0)$ and $(0, 1)$. A norm is convex, so the nine pairs of
+# corners bound the norm of every loss in the class. The shifts are the limits for long prompts.
+
+# %%
+points = clean.new_tensor([[-1, -1], [-1, 1], [1, -1], [1, 1]])
+corners = clean.new_tensor([[0, 0], [1, 0], [0, 1]])
+hull = torch.stack([torch.cat([a, b]) for a in corners for b in corners])
+limits = {
+    "linear drift": (label_law(0.7, on) - clean) / 2,
+    "Markov chain": stickiness * (one_hot[-1] - clean),
+}
+
+
+def gaussian(z: Tensor, width: float) -> Tensor:
+    return (-torch.cdist(z, z).square() / (2 * width**2)).exp()
+
+
+def kernel_row(shift: Tensor, width: float) -> dict[str, float]:
+    gram = gaussian(points, width)
+    return {
+        "width": width,
+        "bound": mmd_bound(shift, gram, hull).item(),
+        "disc": squared_loss_discrepancy(shift).item(),
+        "mmd": mmd(shift, gram).item(),
+        "inputs_only": mmd(shift, gaussian(points[:, :1], width)).item(),
+    }
+
+
+kernels = pd.DataFrame(
+    [{"process": name, **kernel_row(limits[name], w)} for name in limits for w in bandwidths]
+)
+drift = kernels[kernels["process"] == "linear drift"]
+record.value("drift_disc", drift["disc"].iloc[0])
+record.value("widest_mmd", drift["mmd"].iloc[-1])
+slack = (kernels["bound"] - kernels["disc"]).min()
+record.check("B times the MMD is at least disc, at every width", slack, ">=", -ROUNDING)
+record.check("The MMD alone is not", (drift["mmd"] / drift["disc"]).min(), "<", 1)
+blind = drift["inputs_only"].max()
+record.check("A kernel on the inputs alone sees no drift", blind, "<=", math.sqrt(ROUNDING))
+
+# %%
+figure, axes = new_figure(2, height=3.1)
+for ax, name in zip(axes, limits, strict=True):
+    part = kernels[kernels["process"] == name]
+    ax.plot(bandwidths, part["bound"], "^-", color=Colour.BOUND, label=r"$B$ times MMD")
+    ax.plot(bandwidths, part["disc"], color=Colour.INK, label="exact discrepancy")
+    ax.plot(bandwidths, part["mmd"], "o-", color=Colour.MEASURED, label="MMD alone")
+    ax.plot(bandwidths, part["inputs_only"], "x:", color=Colour.CONTROL, label="MMD of inputs only")
+    ax.set(title=name, xscale="log", xlabel="width of the kernel")
+axes[0].set_ylabel("discrepancy or its stand-in")
+figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+record.figure(
+    "mmd",
+    figure,
+    kernels,
+    alt="As the kernel widens, the MMD falls below the exact discrepancy for both processes. The "
+    "bound is exact for the drift, and ever looser for the Markov chain. Under drift the "
+    "MMD of the inputs alone is zero at every width.",
+)
