@@ -13,7 +13,7 @@ import typer
 from icl_companion.errors import CompanionError, InputError
 from icl_companion.runner import folders
 from icl_companion.runner.batch import console, run_tasks
-from icl_companion.runner.book import PLAN_NAME, Plan, refresh
+from icl_companion.runner.book import Plan, refresh, require_outside_books
 from icl_companion.runner.execute import CELL_TIMEOUT, Settings, Task
 from icl_companion.runner.files import read_mapping
 from icl_companion.runner.notebook import Notebook
@@ -38,6 +38,7 @@ DEFAULT_JOBS = min(CORES, 4)  # a notebook may take 4 GB
 ProfileOption = Annotated[Profile, typer.Option(help="The book's sizes, or small ones.")]
 Jobs = Annotated[int, typer.Option(min=1, help="Notebooks to run at once.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Never try to download a model.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit 1 if a check fails.")]
 CellTimeout = Annotated[int, typer.Option(min=1, help="Seconds that one cell may take.")]
 
 
@@ -99,7 +100,7 @@ def run(
     ] = None,
     profile: ProfileOption = Profile.BOOK,
     out: Annotated[Path | None, typer.Option(help="[default: a new folder in runs/]")] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if a check fails.")] = False,
+    strict: Strict = False,
     offline: Offline = False,
     threads: Annotated[int, typer.Option(min=1, help="Threads for torch.")] = 1,
     cell_timeout: CellTimeout = CELL_TIMEOUT,
@@ -110,8 +111,7 @@ def run(
     job = Notebook.load(Sources.find().notebook(notebook)).job(profile, overrides)
     stem = job.notebook.stem
     out = out or Path("runs", f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    if any(p.name == "results" and (p.parent / PLAN_NAME).exists() for p in out.resolve().parents):
-        raise InputError(f"{out} is among a book's results, which only `build` writes.")
+    require_outside_books(out)
     folders.require_replaceable(out)
 
     console.print(f"Running {stem}")
@@ -144,6 +144,51 @@ def list_(
         console.print(f"{name}: {declared.annotation} = {declared.default!r}", style="bold", end="")
         console.print("".join(f"; {note}" for note in notes), style="dim")
         console.print(f"    {declared.help}")
+
+
+@app.command()
+def sweep(
+    file: Annotated[Path, typer.Argument(help="A YAML file with `notebook:` and `grid:`.")],
+    out: Annotated[Path | None, typer.Option(help="[default: runs/<the file's name>]")] = None,
+    jobs: Jobs = DEFAULT_JOBS,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this dask scheduler's workers.")
+    ] = None,
+    strict: Strict = False,
+    offline: Offline = False,
+    cell_timeout: CellTimeout = CELL_TIMEOUT,
+) -> None:
+    """Run a notebook at each point of a grid, and summarise. Run it again to resume."""
+    from icl_companion.runner.sweep import Sweep, run_sweep
+
+    grid, out = Sweep.read(file, Sources.find()), out or Path("runs", file.stem)
+    require_outside_books(out)
+    run_sweep(grid, out, Settings(offline, cell_timeout), jobs, scheduler, strict=strict)
+
+
+@app.command()
+def verify(
+    notebooks: Annotated[list[str] | None, typer.Argument(help="[default: all]")] = None,
+    out: Annotated[Path, typer.Option(help="Where the reruns go.")] = Path("_build/verify"),
+    jobs: Jobs = DEFAULT_JOBS,
+    tolerance: Annotated[float, typer.Option(min=0, help="Relative tolerance.")] = 1e-4,
+    offline: Offline = False,
+) -> None:
+    """Rerun from nothing, and compare with the published values."""
+    from icl_companion.runner.verify import verify
+
+    require_outside_books(out)
+    verify(Sources.find(), notebooks or [], out, Settings(offline), jobs, tolerance)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(help="A new or empty folder.")]) -> None:
+    """Make an editable copy of the book's sources."""
+    if folders.entries(folder):
+        raise InputError(f"{folder} is not empty. It was kept.")
+    folder.mkdir(parents=True, exist_ok=True)
+    Sources.installed().copy_to(folder)
+    console.print(f"The sources are in {folder}. Run `icl-companion build` there.")
 
 
 @app.command()

@@ -116,21 +116,19 @@ def simulate(kind: str, pair: Tensor, m: int, count: int) -> Tensor:
 rows, errors = [], {}
 for kind in ESTIMATORS:
     estimates = simulate(kind, points, n_directions, trials)
-    average, errors[kind] = mean(estimates), mean((estimates - kernel) ** 2)
-    exact = mean_squared_error(*points, n_directions, kind).item()
+    average, error = mean(estimates), mean((estimates - kernel) ** 2)
+    exact, errors[kind] = mean_squared_error(*points, n_directions, kind).item(), error
     rows.append(
         {
             "estimator": kind,
             "mean": f"{average.value:.4f} ± {average.high - average.value:.4f}",
-            "squared error": f"{errors[kind].value:.5f} ± {errors[kind].high - errors[kind].value:.5f}",
-            "closed form": f"{exact:.5f}",
+            "squared error": f"{error.value:.3g} ± {error.high - error.value:.1g}",
+            "closed form": exact,
         }
     )
-    record.check(
-        f"The {kind} estimator is unbiased (z)", average.z_score(kernel), "<=", z_threshold()
-    )
-    claim = f"The {kind} estimator's error is its closed form (z)"
-    record.check(claim, errors[kind].z_score(exact), "<=", z_threshold())
+    limit = z_threshold()
+    record.check(f"The {kind} estimator is unbiased (z)", average.z_score(kernel), "<=", limit)
+    record.check(f"The {kind} error is its closed form (z)", error.z_score(exact), "<=", limit)
 record.table("test_point", pd.DataFrame(rows))
 
 # %% [markdown]
@@ -228,7 +226,7 @@ record.figure(
 # ## Truncated directions are biased
 #
 # We take $x = y = e_1$ in the plane, where the kernel is $e$, and keep only directions no longer
-# than a radius. In the plane $\|\omega\|^2/2$ is exponential, so we can draw its truncation exactly.
+# than a radius. In the plane $\|\omega\|^2/2$ is exponential, so its truncation is easy to draw.
 
 # %%
 unit = torch.tensor([[1.0, 0.0], [1.0, 0.0]], dtype=torch.float64)

@@ -1,7 +1,10 @@
+import shutil
+
 import jaxtyping
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from small_book import Book
 
 settings.register_profile(
     "seeded",
@@ -26,3 +29,25 @@ def unchecked_shapes():
     jaxtyping.config.update("jaxtyping_disable", True)
     yield
     jaxtyping.config.update("jaxtyping_disable", False)
+
+
+AWKWARD_NAME = "my {book} é"  # spaces, braces and a non-ASCII letter, in every test
+
+
+@pytest.fixture
+def book(tmp_path):
+    return Book(tmp_path / AWKWARD_NAME).create()
+
+
+@pytest.fixture(scope="session")
+def built_once(tmp_path_factory):
+    book = Book(tmp_path_factory.mktemp("built") / AWKWARD_NAME).create()
+    book.command("build")
+    book.command("publish")
+    return book
+
+
+@pytest.fixture
+def built(built_once, tmp_path):
+    """A private copy of the small book, built and published."""
+    return Book(shutil.copytree(built_once.root, tmp_path / AWKWARD_NAME))

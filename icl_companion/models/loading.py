@@ -52,15 +52,13 @@ def load_model(
             config = fetch(name, AutoConfig.from_pretrained)
             _require_loadable(name, config, dtype)
             tokenizer = fetch(name, _read_tokenizer)
-            network, report = fetch(
-                name,
-                partial(
-                    AutoModelForCausalLM.from_pretrained,
-                    dtype=dtype,
-                    attn_implementation="eager",
-                    output_loading_info=True,
-                ),
+            read: Any = partial(
+                AutoModelForCausalLM.from_pretrained,
+                dtype=dtype,
+                attn_implementation="eager",
+                output_loading_info=True,
             )
+            network, report = fetch(name, read)
     except InputError:
         raise
     except Exception as error:  # each file format has error types of its own

@@ -56,7 +56,7 @@ class Store:
         if stem in self.plan.published:
             notice = f"The results of {stem} are the published ones, not computed by this build."
             notice = f"{notice} {self.plan.published[stem]}".strip()
-            if reason := why_stale(recorded, notebook.job("book"), code_only=True):
+            if reason := why_stale(recorded, notebook.job("book"), kinds=["code"]):
                 notice += f" They may be out of date: {reason} after they were computed."
         return Entry(stem, folder, recorded, notice)
 

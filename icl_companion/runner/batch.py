@@ -8,13 +8,15 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from icl_companion.errors import CompanionError
 from icl_companion.results import Results
-from icl_companion.runner.execute import Settings, Task, Workers, perform
+from icl_companion.runner.execute import Executor, Settings, Task, Workers, execute, perform
 
 Outcome = Results | CompanionError
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def run_tasks(tasks: Sequence[Task], settings: Settings, jobs: int) -> list[Outcome]:
+def run_tasks(
+    tasks: Sequence[Task], settings: Settings, jobs: int, executor: Executor = execute
+) -> list[Outcome]:
     """Each task's results or its error, in order. A failure does not stop the others."""
     workers, finished = Workers(), list[Task]()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
@@ -24,7 +26,9 @@ def run_tasks(tasks: Sequence[Task], settings: Settings, jobs: int) -> list[Outc
         bar = progress.add_task(task.label, total=1)
         outcome: Outcome
         try:
-            outcome = perform(task, settings, workers, lambda x: progress.update(bar, completed=x))
+            outcome = perform(
+                task, executor, settings, workers, lambda x: progress.update(bar, completed=x)
+            )
         except CompanionError as error:
             outcome = error
         except OSError as error:

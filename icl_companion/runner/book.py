@@ -39,6 +39,14 @@ class Plan:
         return sources.published / stem if stem in self.published else out / "results" / stem
 
 
+def require_outside_books(out: Path) -> None:
+    """Refuse a folder that lies among a book's built or published results."""
+    for folder in (out.resolve(), *out.resolve().parents):
+        marker = {"results": PLAN_NAME, "published": "_toc.yml"}.get(folder.name)
+        if marker and (folder.parent / marker).exists():
+            raise InputError(f"{out} is among a book's results. Choose another --out.")
+
+
 def why_run(job: Job, folder: Path) -> str | None:
     """Why the result in `folder` cannot stand for this job, or None if it can."""
     folders.recover(folder)

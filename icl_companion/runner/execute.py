@@ -30,7 +30,7 @@ class Settings:
     offline: bool = False
     cell_timeout: int = CELL_TIMEOUT
     threads: int = 1
-    directory: Path | None = None  # the kernel's working folder, if not the current one
+    directory: Path = Path()  # the kernel's working folder
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ class Workers:
             _hang_up(worker)
 
 
+OnProgress = Callable[[float], object]  # takes the share of the notebook that has run
+Executor = Callable[[Job, Path, Settings, Workers, OnProgress], results.Results]
+
+
 def flaws(recorded: results.Results) -> list[str]:
     """Failed checks and warnings: what keeps a result out of the book."""
     return [
@@ -66,17 +70,14 @@ def flaws(recorded: results.Results) -> list[str]:
 
 
 def perform(
-    task: Task,
-    settings: Settings,
-    workers: Workers,
-    on_progress: Callable[[float], object] = lambda share: None,
+    task: Task, executor: Executor, settings: Settings, workers: Workers, on_progress: OnProgress
 ) -> results.Results:
     """Run the task. Its folder is replaced on success, and left as it was on failure."""
     folders.require_replaceable(task.folder)
     kept = task.folder.with_name(f"{task.folder.name}.failed.ipynb")
     with folders.replacing(task.folder) as partial:
         try:
-            recorded = execute(task.job, partial, settings, workers, on_progress)
+            recorded = executor(task.job, partial, settings, workers, on_progress)
             if task.strict and (found := flaws(recorded)):
                 raise CompanionError("\n  ".join([f"{recorded.notebook} is not sound:", *found]))
         except CompanionError as error:
@@ -95,11 +96,11 @@ def execute(
     folder: Path,
     settings: Settings,
     workers: Workers,
-    on_progress: Callable[[float], object] = lambda share: None,
+    on_progress: OnProgress,
 ) -> results.Results:
     """Run the job into an empty folder."""
     # Taken first: an edit made during the run must leave this result stale.
-    depends_on = fingerprint.fingerprint(job)
+    depends_on = fingerprint.fingerprint(job, settings.directory)
     started = time.monotonic()
     answer = _ask_worker(job, folder, settings, workers, on_progress)
     if answer["failure"]:
@@ -130,7 +131,7 @@ def _ask_worker(
     folder: Path,
     settings: Settings,
     workers: Workers,
-    on_progress: Callable[[float], object],
+    on_progress: OnProgress,
 ) -> dict[str, Any]:
     request = {
         "text": job.notebook.text,

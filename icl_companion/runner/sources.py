@@ -1,6 +1,7 @@
 """Where the book's sources are, and which notebooks they hold."""
 
 import difflib
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Self
 from icl_companion.errors import InputError
 
 PACKAGE = Path(__file__).resolve().parents[1]
+_CONTENTS = "_config.yml _toc.yml jupytext.toml index.md book notebooks published sweeps"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -51,6 +53,15 @@ class Sources:
         paths = sorted((self.root / "notebooks").glob("[!._]*.py"))
         paths.sort(key=lambda path: position.get(f"notebooks/{path.stem}", len(toc)))
         return {path.stem: path for path in paths}
+
+    def copy_to(self, folder: Path) -> None:
+        """Copy the sources, and nothing else that lies beside them, into an existing folder."""
+        for name in _CONTENTS.split():
+            if (self.root / name).is_dir():
+                litter = shutil.ignore_patterns("__pycache__", ".*")
+                shutil.copytree(self.root / name, folder / name, ignore=litter)
+            else:
+                shutil.copyfile(self.root / name, folder / name)
 
     def notebook(self, name: str) -> Path:
         """The notebook that a stem or a path names."""

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+VENV := .venv/$(BIN)
+PIP_INSTALL = -m pip install --constraint constraints.txt
+# What rendering needs, and nothing that only computing does.
+READING := filelock jupyter-book jupytext rich sphinx-exercise sphinx-mathjax-offline sphinx-proof typer
+
+.PHONY: book test read lab publish
+
+book: .venv/installed
+	$(VENV)/icl-companion build $(FLAGS)
+
+# CI accepts no book whose pages fall back on published results.
+test: .venv/installed
+	$(VENV)/ruff check .
+	$(VENV)/ruff format --check .
+	$(VENV)/mypy
+	$(VENV)/lint-imports
+	$(VENV)/pytest --numprocesses 2
+	$(VENV)/icl-companion build --profile quick $(if $(CI),--no-fallback) $(FLAGS)
+
+read: .venv-read/installed
+	.venv-read/$(BIN)/icl-companion build --published $(FLAGS)
+
+lab: .venv/installed
+	$(VENV)/python $(PIP_INSTALL) --quiet jupyterlab
+	JUPYTER_CONFIG_PATH=.jupyter $(VENV)/jupyter lab notebooks $(FLAGS)
+
+publish: book
+	$(VENV)/icl-companion publish
+
+# TORCH_INDEX, if given, is where torch comes from: see the manual's CPU-only route.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(if $(TORCH_INDEX),$(VENV)/python $(PIP_INSTALL) --no-deps --index-url $(TORCH_INDEX) torch)
+	$(VENV)/python $(PIP_INSTALL) --editable ".[dev]"
+	touch $@
+
+.venv-read/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-read
+	.venv-read/$(BIN)/python $(PIP_INSTALL) $(READING)
+	.venv-read/$(BIN)/python $(PIP_INSTALL) --no-deps --editable .
+	touch $@

@@ -1,0 +1,129 @@
+"""One notebook at every point of a grid of parameters."""
+
+import itertools
+import json
+import math
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from icl_companion import results
+from icl_companion.errors import CompanionError, InputError
+from icl_companion.runner import folders, summary
+from icl_companion.runner.batch import Outcome, console, run_tasks
+from icl_companion.runner.book import why_run
+from icl_companion.runner.execute import Executor, Settings, Task, execute
+from icl_companion.runner.files import read_mapping
+from icl_companion.runner.fingerprint import digest
+from icl_companion.runner.notebook import Job, Notebook
+from icl_companion.runner.sources import Sources, suggestion
+
+MAX_POINTS = 10_000
+_KEYS = ("notebook", "profile", "parameters", "grid")
+_MARKER = ".sweep"  # says that a folder's summary is ours to replace
+
+
+@dataclass(frozen=True)
+class Sweep:
+    axes: list[str]
+    points: dict[str, Job]  # by the name of each one's result folder
+
+    @classmethod
+    def read(cls, path: Path, sources: Sources) -> Self:
+        """Read a sweep file, and check every point of it."""
+        document = read_mapping(path)
+        try:
+            return cls._from(document, sources)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    @classmethod
+    def _from(cls, document: dict[str, Any], sources: Sources) -> Self:
+        for key in document.keys() - set(_KEYS):
+            raise InputError(f"there is no key {key!r}. {suggestion(key, _KEYS)}")
+        fixed, grid = document.get("parameters") or {}, document.get("grid")
+        if not isinstance(document.get("notebook"), str):
+            raise InputError("`notebook:` must name a notebook.")
+        if not isinstance(fixed, dict):
+            raise InputError("`parameters:` must hold `name: value` lines.")
+        if not grid or not isinstance(grid, dict):
+            raise InputError("`grid:` must hold `name: [value, ...]` lines.")
+        notebook = Notebook.load(sources.notebook(document["notebook"]))
+        axes = {name: _axis(notebook, name, given, fixed) for name, given in grid.items()}
+        if (size := math.prod(map(len, axes.values()))) > MAX_POINTS:
+            raise InputError(f"the grid has {size:,} points, and the limit is {MAX_POINTS:,}.")
+
+        points = {}
+        for values in itertools.product(*axes.values()):
+            point = dict(zip(axes, values, strict=True))
+            profile = str(document.get("profile") or "book")
+            points[_folder_name(point)] = notebook.job(profile, fixed | point)
+        return cls(list(axes), points)
+
+
+def _axis(notebook: Notebook, name: str, given: Any, fixed: dict[str, Any]) -> list[Any]:
+    parameter = notebook.parameter(name)
+    if name in fixed:
+        raise InputError(f"{name} is under both `parameters:` and `grid:`.")
+    if not given or not isinstance(given, list):
+        raise InputError(f"the grid's {name} must be a list of values, such as [1, 2].")
+    values = [parameter.convert(item) for item in given]
+    if len(set(map(repr, values))) < len(values):
+        raise InputError(f"the grid's {name} lists a value twice.")
+    return values
+
+
+def _folder_name(point: dict[str, Any]) -> str:
+    """Readable, safe on any file system, and the same when the grid around the point grows."""
+    words = "_".join(f"{name}-{value}" for name, value in sorted(point.items()))
+    unique = digest(json.dumps(point, sort_keys=True).encode())[:8]
+    return f"{re.sub(r'[^A-Za-z0-9_.]+', '-', words)[:60].strip('-')}-{unique}"
+
+
+def run_sweep(
+    sweep: Sweep, out: Path, settings: Settings, jobs: int, scheduler: str | None, *, strict: bool
+) -> None:
+    """Run the points that have no fresh result, then summarise all of them."""
+    if (names := folders.entries(out)) and _MARKER not in names:
+        raise InputError(f"{out} holds files that are not a sweep's. Choose another --out.")
+    with ExitStack() as stack:
+        executor: Executor = execute
+        if scheduler:
+            from icl_companion.runner.cluster import connect
+
+            executor, jobs = stack.enter_context(connect(scheduler, sweep.points.values()))
+        out.mkdir(parents=True, exist_ok=True)
+        (out / _MARKER).touch()
+        stack.enter_context(
+            folders.locked(out / ".lock", lambda: console.print(f"Waiting for a sweep in {out}"))
+        )
+        tasks = [
+            Task(job, out / name, label=name)
+            for name, job in sweep.points.items()
+            if why_run(job, out / name)
+        ]
+        for task in tasks:
+            folders.require_replaceable(task.folder)
+        console.print(f"{len(sweep.points) - len(tasks)} up to date, {len(tasks)} to run")
+        if tasks:  # an interrupted sweep must not leave the last one's summary as its own
+            summary.discard(out)
+        labels = [task.label for task in tasks]
+        ran = dict(zip(labels, run_tasks(tasks, settings, jobs, executor), strict=True))
+        outcomes = {name: ran.get(name) or results.read(out / name) for name in sweep.points}
+        summary.write(sweep.axes, sweep.points, outcomes, out)
+    console.print(f"The summary is {out / summary.TABLE_NAME}, and its plot {summary.PLOT_NAME}")
+    _report(outcomes, strict)
+
+
+def _report(outcomes: dict[str, Outcome], strict: bool) -> None:
+    failures = []
+    for name, outcome in outcomes.items():
+        if isinstance(outcome, CompanionError):
+            failures.append(f"{name}: {outcome}")
+        elif strict and outcome.failed_checks:
+            failures.append(f"{name}: check failed: {outcome.failed_checks[0].name}")
+    if failures:
+        heading = f"{len(failures)} of {len(outcomes)} points failed."
+        raise CompanionError("\n".join([heading, *failures]))

@@ -1,0 +1,77 @@
+import csv
+import json
+import math
+
+import pandas as pd
+import pytest
+import torch
+
+from icl_companion import palette, results, spreadsheet
+from icl_companion.report import Colour, Record, mean, new_figure
+
+
+def recording_into(folder, monkeypatch):
+    folder.mkdir(exist_ok=True)
+    monkeypatch.setenv(results.FOLDER_VARIABLE, str(folder))
+    return Record()
+
+
+def draw(record):
+    figure, ax = new_figure()
+    ax.plot([0, 1], [1, 0], color=Colour.MEASURED)
+    record.figure("line", figure, pd.DataFrame({"x": [0, 1]}), alt="A falling line.")
+
+
+def test_what_is_recorded_reads_back_from_strict_json(tmp_path, monkeypatch):
+    record = recording_into(tmp_path, monkeypatch)
+    record.value("huge", math.inf)
+    record.value("word", "Infinity")
+    record.value("mean", mean([1, 2, 3]))
+    record.check("holds", torch.tensor(1.0), "<=", 1)
+    record.check("not a number", math.nan, "<=", 1)
+    json.loads((tmp_path / "results.json").read_text(), parse_constant=pytest.fail)
+    stored = results.read(tmp_path)
+    assert [value.value for value in stored.values.values()] == [math.inf, "Infinity", 2]
+    assert stored.values["mean"] == record.results.values["mean"]
+    assert [check.passed for check in stored.checks] == [True, False]
+
+
+def test_a_stored_check_cannot_be_overwritten(tmp_path, monkeypatch):
+    record = recording_into(tmp_path, monkeypatch)
+    record.check("claim", 2, "<", 1)
+    with pytest.raises(ValueError, match="twice"):
+        record.check("claim", 0, "<", 1)
+    with pytest.raises(ValueError, match="letters"):
+        record.table("../escape", pd.DataFrame())
+
+
+def test_by_hand_nothing_is_written_and_cells_can_rerun(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    record = Record()
+    for measured in (2, 0):
+        record.check("claim", measured, "<", 1)
+        draw(record)
+    assert [check.passed for check in record.results.checks] == [True]
+    assert not list(tmp_path.iterdir())
+
+
+def test_figures_are_the_same_bytes_each_time_and_have_a_dark_copy(tmp_path, monkeypatch):
+    for name in "ab":
+        draw(recording_into(tmp_path / name, monkeypatch))
+    for extension in results.FIGURE_FORMATS:
+        first, second = (results.figure_path(tmp_path / n, "line", extension) for n in "ab")
+        assert first.read_bytes() == second.read_bytes()
+    light = results.figure_path(tmp_path / "a", "line", "svg").read_text()
+    for colour in (Colour.INK, Colour.PAPER, Colour.MEASURED):
+        assert colour in light and colour not in palette.darken(light)
+
+
+def test_text_cannot_become_a_spreadsheet_formula(tmp_path, monkeypatch):
+    texts = ["=1+1", "@SUM(A1)", "'=quoted", "-x", "007"]
+    record = recording_into(tmp_path, monkeypatch)
+    record.table("texts", pd.DataFrame({"=name": texts, "number": -1.5}))
+    with results.table_path(tmp_path, "texts").open(newline="") as file:
+        cells, numbers = zip(*csv.reader(file), strict=True)
+    assert not any(cell[0] in "=@-+" for cell in cells)
+    assert list(map(spreadsheet.restore, cells)) == ["=name", *texts]
+    assert set(numbers[1:]) == {"-1.5"}

@@ -1,0 +1,87 @@
+import json
+import sys
+
+import nbformat
+import pytest
+
+from icl_companion import results
+
+PAPERMILL = [sys.executable, "-m", "papermill"]
+
+
+def test_the_executed_notebook_belongs_to_the_reader(book):
+    book.write("p.yml", "n: 4\nbefore: import warnings; warnings.warn('careful')\n")
+    output = book.command("run", "beta", "-f", "p.yml", "-p", "n", "5", "--out", "out")
+    assert "passed  n is small" in output and "careful" in output
+    assert book.square("out") == 25
+    for name in ("notebook.ipynb", "results.json"):
+        assert book.root.parent.name not in book.read(f"out/{name}")
+        assert sys.prefix not in book.read(f"out/{name}")
+    notebook = nbformat.reads(book.read("out/notebook.ipynb"), as_version=4)
+    [cell] = [cell for cell in notebook.cells if "parameters" in " ".join(cell.metadata.tags)]
+    assert notebook.metadata.kernelspec.name == "python3"
+
+    cell.source = cell.source.replace("n: int = 5", "n: int = 6")
+    book.write("edited.ipynb", nbformat.writes(notebook))
+    before = book.snapshot("out")
+    book.command("edited.ipynb", "again.ipynb", command=PAPERMILL)
+    assert "square: 36" in book.read("again.ipynb")
+    assert book.snapshot("out") == before
+
+
+def test_plain_papermill_runs_a_source(book):
+    book.write("n.yml", "n: 7")
+    arguments = [
+        "jupytext:notebooks/beta.py",
+        "out.ipynb",
+        "-f",
+        "n.yml",
+        "-k",
+        "python3",
+        "-l",
+        "python",
+    ]
+    book.command(*arguments, command=PAPERMILL)
+    assert "square: 49" in book.read("out.ipynb")
+
+
+def test_a_failed_check_sets_the_status_only_under_strict(book):
+    assert "FAILED" in book.command("run", "beta", "-p", "n", "60")
+    book.command("run", "notebooks/beta.py", "-p", "n", "60", "--strict", status=1)
+    assert [book.square(path.parent) for path in book.root.glob("runs/*/*.json")] == [3600, 3600]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "alpah"], "Did you mean 'alpha'?"),
+        (["list", "missing.py"], "no notebook file"),
+        (["run", "beta", "-p", "n", "-1"], "n must be in [1, 100]"),
+        (["run", "beta", "-f", "missing.yml"], "cannot be read"),
+        (["run", "beta", "--out", "book"], "no part of a result"),
+        (["run", "beta", "--out", "index.md/x"], "is a file"),
+        (["run", "beta", "--out", "_build/results/beta"], "among a book's results"),
+        (["run", "beta", "--out", "published/new"], "among a book's results"),
+        (["run", "beta", "-p", "before", "bytes(10**15)"], "more memory"),
+        (["init", "book"], "not empty"),
+    ],
+)
+def test_bad_input_gets_one_message_and_changes_nothing(built, arguments, message):
+    before = built.snapshot("book", "_build/results", "published")
+    output = built.command(*arguments, status=2)
+    assert message in output and output.count("Error") == 1
+    assert built.snapshot("book", "_build/results", "published") == before
+
+
+def test_list_shows_types_defaults_and_help(book):
+    assert book.command("list").split() == ["alpha", "squares", "beta", "squares"]
+    output = book.command("list", "beta")
+    assert "n: int = 3; in [1, 100]; quick 2" in output and "The number to square." in output
+
+
+def test_a_newer_format_is_refused_and_kept(built):
+    name = "_build/results/beta/results.json"
+    newer = json.dumps(json.loads(built.read(name)) | {"format": results.FORMAT + 1})
+    built.write(name, newer)
+    assert "Upgrade icl-companion" in built.command("build", "--force", status=2)
+    assert built.read(name) == newer
