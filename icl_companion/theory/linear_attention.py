@@ -14,8 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from icl_companion.theory.attention import absorb_scale
-
 _CHUNK_NUMBERS = 2**18  # features held at once, so that a chunk stays in the processor's cache
 _CAUSAL_CHUNK = 64  # tokens; within a causal chunk the work is quadratic
 _SMALLEST_NORMALISER = 1e-12  # above it, whatever underflows in float32 is far below rounding
@@ -37,7 +35,7 @@ def linear_attention(
     batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], omega.shape[:-2])
     q = q.expand(*batch, -1, -1)  # so that its features can be shifted in place
     chunk = max(_CAUSAL_CHUNK, _CHUNK_NUMBERS // max(1, math.prod(batch) * n_features))
-    projection = absorb_scale(omega).mT / math.log(2)  # cheaper than scaling every token
+    projection = omega.mT / (q.shape[-1] ** 0.25 * math.log(2))  # cheaper than scaling the tokens
     # The last `late` queries each see one more key; the others all see the same keys.
     late = min(n_queries, n_keys - prefix) if causal and n_queries > 1 else 0
     early, shared = n_queries - late, n_keys - late
