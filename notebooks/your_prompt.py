@@ -1,0 +1,258 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Notebook: your own prompt
+#
+# Give this notebook a file of demonstrations and a query. It ranks the demonstrations, assembles
+# the best into a prompt, and measures what each of them does there. The ranking is a heuristic.
+# The measurements are exact for this model and this prompt, and promise nothing about others.
+
+# %% tags=["parameters"]
+# Your file: .csv, .tsv, .json, .jsonl or .txt, up to 10 MB and 20,000 demonstrations. Left empty,
+# it is our example of 24 short reviews.
+demonstrations: str = ""
+# The text that follows the demonstrations.
+query: str = "The pizza was soggy and the waiter was rude."
+# A causal language model: its Hugging Face name, or its folder.
+model: str = "distilbert/distilgpt2"
+# Demonstrations in the prompt, N. A smaller pool is used whole.
+n_select: int = 6  # in [1, 1000]; quick 4
+# The column or JSON key that holds the text, unless it has a usual name such as text.
+column: str = ""
+# The one that holds the label, unless it has a usual name such as label. Give none for no labels.
+label_column: str = ""
+# What one demonstration is in a plain text file.
+split: str = "auto"  # one of auto, lines, paragraphs
+# The right continuation, if you know it. The loss is then taken on it, and not on the query.
+answer: str = ""
+# How alignment is measured.
+measure: str = "mmd"  # one of mmd, cosine, bm25
+# Random orders of the chosen demonstrations to try.
+n_orders: int = 16  # in [2, 10000]; quick 4
+# Seed of the random orders.
+seed: int = 0
+# Where to compute: cpu, cuda, cuda:1, ...
+device: str = "cpu"
+
+# %% [markdown]
+# ## The file
+#
+# We read the file before anything slow, and say how we understood it. Do read that sentence.
+
+# %%
+from icl_companion.models.demonstrations import EXAMPLE, read_demonstrations
+
+path = demonstrations or EXAMPLE
+pool = read_demonstrations(path, column=column, label_column=label_column, split=split)
+print(pool.description)
+
+# %%
+import textwrap
+
+import pandas as pd
+import torch
+from matplotlib import font_manager
+from matplotlib.ticker import PercentFormatter
+
+from icl_companion.models.assembly import read_prompt
+from icl_companion.models.diagnosis import diagnose, shift
+from icl_companion.models.loading import load_model
+from icl_companion.models.scoring import prompt_losses
+from icl_companion.report import Colour, Record, choose_device, mean, new_figure, plot_estimates
+from icl_companion.theory.stability import leave_one_block_out
+
+record = Record()
+record.value("source", pool.description)
+lm = load_model(model, device=choose_device(device))
+record.source(model, lm.revision)
+# Or Jupyter would typeset whatever lies between two of your dollar signs.
+pd.options.display.html.use_mathjax = False
+pd.options.display.max_colwidth = 120
+TOLERANCE = 1e-4  # rounding in float32
+SHOWN = 20  # rows of the picture
+
+# %% [markdown]
+# ## The prompt
+#
+# One call does the work. The best aligned demonstration goes last, next to the query. The model
+# reads its own start token and then exactly this text.
+
+# %%
+found = diagnose(
+    pool,
+    query,
+    model=lm,
+    n_select=n_select,
+    answer=answer,
+    measure=measure,
+    n_orders=n_orders,
+    seed=seed,
+)
+chosen = found.table.dropna(subset="position")
+record.value("pool_size", len(found.table))
+record.value("selected", len(chosen))
+record.value("prompt", found.prompt.text)
+
+# %% [markdown]
+# Here is what the model expects next, beside what it expects of the query alone.
+
+# %%
+probabilities, likeliest = found.reading.next_token.topk(5)
+expected = {
+    "next token": [repr(lm.tokenizer.decode([token])) for token in likeliest.tolist()],
+    "with the demonstrations": probabilities.numpy(),
+    "without": found.alone.next_token[likeliest].numpy(),
+}
+record.table("prediction", pd.DataFrame(expected))
+record.value("loss", found.reading.loss)
+record.value("loss_alone", found.alone.loss)
+record.value("shift_alone", shift(found.reading, found.alone))
+
+# %% [markdown]
+# ## Each demonstration
+#
+# | Column | Meaning | Standing |
+# |---|---|---|
+# | `alignment` | likeness to the query, by which we rank; higher is closer | a heuristic |
+# | `share` | its part of the last token's attention, averaged over heads | exact, but no cause |
+# | `shift` | total variation by which the next token's law moves without it | exact |
+# | `loss_change` | nats a token that the loss gains without it; positive if it helps | exact |
+#
+# Unless you gave an `answer`, the loss is the query's own. The ranking saw the query, so a low loss
+# is then no evidence that the ranking is good. The first table has the chosen demonstrations, and
+# the second the whole pool.
+
+# %%
+record.table("selected", chosen.drop(columns=["line", "position"]))
+record.table("ranking", found.table.drop(columns=["position", "share", "shift", "loss_change"]))
+start, *_, own = found.reading.shares.mean((0, 1))
+record.value("start_share", start)
+record.value("query_share", own)
+record.value("demonstrations_share", chosen["share"].sum())
+record.value("effective_number", found.effective_number)
+record.value("best_aligned_shift", chosen["shift"].iloc[0])
+record.value("largest_shift", chosen["shift"].max())
+record.value("largest_shift_rank", chosen["rank"].iloc[chosen["shift"].argmax()])
+
+# %% [markdown]
+# Your text goes into the picture as text. A character that the font lacks becomes a box.
+
+# %%
+font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
+
+
+def caption(rank: int, text: str, label: str | None) -> str:
+    def cut(words: str, width: int) -> str:
+        words = " ".join(words.split())
+        return words if len(words) <= width else f"{words[: width - 1].rstrip()}…"
+
+    line = textwrap.fill(f"{rank}. {cut(text, 46)}" + (f" [{cut(label, 10)}]" if label else ""), 34)
+    drawable = (c == "\n" or (c.isprintable() and font.get_char_index(ord(c))) for c in line)
+    return "".join(c if ok else "□" for c, ok in zip(line, drawable, strict=True))
+
+
+top = chosen.head(SHOWN).astype({"position": int})
+labels = top["label"] if "label" in top else [None] * len(top)
+figure, (left, middle, right) = new_figure(3, height=1.4 + 0.36 * len(top), sharey=True)
+left.plot(top["alignment"], top["rank"], "o", color=Colour.ALTERNATIVE, markersize=6)
+left.axvline(found.table["alignment"].median(), color=Colour.BASELINE, linestyle="--")
+left.set(title="Alignment", xlabel="heuristic\n(dashes: pool's median)")
+middle.barh(top["rank"], top["share"], height=0.6, color=Colour.SECONDARY)
+middle.set(title="Attention", xlabel="share, mean\nover heads")
+middle.xaxis.set_major_formatter(PercentFormatter(1))
+right.barh(top["rank"], top["shift"], height=0.6, color=Colour.MEASURED)
+right.set(title="Left out", xlabel="shift of the\nprediction")
+captions = list(map(caption, top["rank"], top["text"], labels))
+left.set_yticks(top["rank"], captions, parse_math=False, fontsize=8)
+left.set_ylim(len(top) + 0.5, 0.5)
+left.margins(x=0.12)
+for ax in (left, middle, right):
+    ax.locator_params(axis="x", nbins=3)
+    ax.grid(axis="y", visible=False)
+if len(chosen) > SHOWN:
+    figure.suptitle(f"The best {SHOWN} of the prompt's {len(chosen)} demonstrations")
+record.figure(
+    "demonstrations",
+    figure,
+    top,
+    alt="A row for each chosen demonstration, best aligned first. Three panels give its alignment "
+    "with the query, its share of attention, and how far the prediction moves without it.",
+)
+
+# %% [markdown]
+# ## The order
+#
+# We shuffle the same demonstrations. Each shuffle is an independent draw, so the 95% intervals
+# cover the mean over all orders of this one prompt. If order did not matter, every shift would be
+# zero and every position would get the same mean share.
+
+# %%
+orders = found.orders
+shuffles = orders.groupby("order")["shift"].first()
+shares = orders.pivot(index="order", columns="position", values="share")
+by_position = [mean(shares[position]) for position in shares]
+record.value("order_sensitivity", found.order_sensitivity)
+record.value("mean_shift", chosen["shift"].mean())
+record.value("first_share", by_position[0])
+record.value("middle_share", by_position[(len(chosen) - 1) // 2])
+record.value("last_share", by_position[-1])
+
+figure, (left, right) = new_figure(2, height=2.8)
+plot_estimates(left, shares.columns, by_position, fmt="o-", color=Colour.SECONDARY)
+left.axhline(shares.mean().mean(), color=Colour.BASELINE, linestyle="--", label="all alike")
+left.set(title="Attention by position", xlabel="position in the prompt", ylabel="mean share")
+left.set_ylim(bottom=0)
+left.locator_params(axis="x", integer=True, min_n_ticks=1)
+left.yaxis.set_major_formatter(PercentFormatter(1))
+left.legend(loc="lower left")
+right.plot(chosen["shift"], ["one left out"] * len(chosen), "o", color=Colour.MEASURED, alpha=0.7)
+right.plot(shuffles, ["shuffled"] * n_orders, "o", color=Colour.CONTROL, alpha=0.7)
+right.set(title="Two kinds of change", xlabel="shift of the prediction", ylim=(1.6, -0.6))
+right.update_datalim([(0, 0)])
+record.figure(
+    "order",
+    figure,
+    orders,
+    alt="Left: the mean share of attention at each position of a shuffled prompt. Right: the shift "
+    "of the prediction, with a dot for each demonstration left out and for each shuffle.",
+)
+
+# %% [markdown]
+# ## Checks
+#
+# First the loss, against the code that the other experiments score their prompts with.
+
+# %%
+tokens, scored = found.prompt.tokens + found.prompt.answer, found.prompt.scored
+again = prompt_losses(lm, [tokens[1 : scored.start]], [tokens[scored.start : scored.stop]])
+difference = abs(again.item() - found.reading.loss)
+record.check("The loss equals that of a second implementation", difference, "<=", TOLERANCE)
+
+# %% [markdown]
+# Then the shares, which must be the weights of a mixture. A head's output is $1 - w$ times its
+# output without a demonstration, plus that demonstration's own terms of Eq. 1. We test this on
+# every head and demonstration, relative to the head's largest value $C$. As a control, we put the
+# share averaged over heads in place of the head's own.
+
+# %%
+*blocks, query_length = found.prompt.sizes
+errors, controls = [], []
+averaged = found.reading.shares.mean((0, 1))[1:-1, None]
+for heads, by_block in zip(read_prompt(lm, found.prompt)[1], found.reading.shares, strict=True):
+    q, k, v, h = (z[0].cpu().double() for z in (heads.q, heads.k, heads.v, heads.output))
+    without = leave_one_block_out(q[:, 0], k, v, blocks, keep_last=query_length)[:, 1:]
+    terms = heads.weights()[0].cpu().double().mT * v
+    added = torch.stack([block.sum(1) for block in terms.split(found.prompt.sizes, 1)[1:-1]], 1)
+    w, largest = by_block[:, 1:-1, None], v.norm(dim=-1).amax(-1, keepdim=True)
+    errors.append(((1 - w) * without + added - h).norm(dim=-1) / largest)
+    controls.append(((1 - averaged) * without + added - h).norm(dim=-1) / largest)
+
+worst, control = torch.stack(errors).max(), torch.stack(controls).max()
+record.check("Each share is the weight of its demonstration in the head", worst, "<=", TOLERANCE)
+record.check("With the share averaged over heads the identity fails", control, ">", 10 * TOLERANCE)

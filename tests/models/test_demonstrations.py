@@ -1,0 +1,188 @@
+import csv
+import io
+import json
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from icl_companion.errors import InputError
+from icl_companion.models.demonstrations import (
+    EXAMPLE,
+    MAX_DEMONSTRATIONS,
+    pool_of,
+    read_demonstrations,
+)
+
+PAIRS = [("Cold, stale café", "NA"), ('He said "no";\n\nthen left', "null"), ("007", "1.50")]
+OBJECTS = [{"text": text, "label": label} for text, label in PAIRS]
+
+
+def table(rows, separator=","):
+    stream = io.StringIO()
+    csv.writer(stream, delimiter=separator, lineterminator="\n").writerows(rows)
+    return stream.getvalue()
+
+
+CSV = table([("text", "label"), *PAIRS])
+TSV = table([("text", "label"), *PAIRS], "\t")
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pools")
+
+    def read(name, text, encoding="utf-8", **options):
+        (folder / name).write_bytes(text.encode(encoding))
+        return read_demonstrations(folder / name, **options)
+
+    return read
+
+
+def pairs(pool):
+    return [(d.text, d.label) for d in pool.demonstrations]
+
+
+SAME = {
+    "clean.csv": CSV,
+    "clean.tsv": TSV,
+    "UPPER.CSV": CSV.replace("text,label", " TEXT , Label"),
+    "semicolons.csv": table([("text", "label"), *PAIRS], ";"),
+    "hint.csv": "sep=^\n" + table([("text", "label"), *PAIRS], "^"),
+    "title.csv": "My reviews,\nExported, by hand\n\n" + CSV,
+    "empty_rows.csv": "\n,\n" + CSV.replace("007", " , \n\n007") + ",\n\n",
+    "other_columns.csv": table([("", "label", "text", ""), *[(0, b, a, "") for a, b in PAIRS]]),
+    "joined.csv": CSV.replace("007", "text,label\n007"),
+    "no_break.csv": CSV.replace(" ", "\N{NO-BREAK SPACE}"),
+    "fenced.csv": f"```csv\n{CSV}```\n",
+    "excel.txt": TSV,
+    "list.json": json.dumps(OBJECTS, indent=2),
+    "number.json": json.dumps(OBJECTS).replace('"1.50"', "1.50"),
+    "wrapped.json": json.dumps({"title": "Mine", "data": OBJECTS}),
+    "lines.json": "\n".join(map(json.dumps, OBJECTS)),
+    "cases.jsonl": "\n\n".join(map(json.dumps, OBJECTS)).replace("text", "Text", 1),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_files_as_people_save_them_give_the_clean_result(read, name):
+    assert pairs(read(name, SAME[name])) == PAIRS
+    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+        assert pairs(read(name, SAME[name].replace("\n", "\r\n"), encoding)) == PAIRS
+
+
+CELLS = st.text("ab ,;|\"'\n#=", min_size=1).map(str.strip).filter(bool)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_what_csv_writes_is_read_back(read, rows, separator):
+    assert pairs(read("any.csv", table([("text", "label"), *rows], separator))) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [("title.csv", [5, 6, 9]), ("hint.csv", [3, 4, 7]), ("list.json", [2, 6, 10])],
+)
+def test_lines_are_those_of_the_file(read, name, lines):
+    assert [d.line for d in read(name, SAME[name]).demonstrations] == lines
+
+
+def test_the_description_says_how_the_file_was_read(read):
+    assert read("title.csv", SAME["title.csv"]).description == (
+        "Read 3 from title.csv, below the header on line 4: text from 'text', labels from 'label'."
+    )
+
+
+def test_columns_can_be_named_or_ignored(read):
+    text = "Title\nTweet Text;Mood;text\nhello;glad;x\n"
+    assert pairs(read("a.csv", text, column="tweet_text", label_column="MOOD")) == [
+        ("hello", "glad")
+    ]
+    assert pairs(read("a.csv", CSV, label_column="none")) == [(a, None) for a, _ in PAIRS]
+
+
+def test_one_column_needs_no_quotes_around_commas(read):
+    assert pairs(read("a.csv", 'text\na, b; c\n"d\ne"\n')) == [("a, b; c", None), ("d\ne", None)]
+
+
+@pytest.mark.parametrize("first", ['"Hi" she said', '"Hi she said'])
+def test_unquoted_tsv_keeps_its_quotes_and_its_rows(read, first):
+    text = f'text\tlabel\n{first}\ta\nfive feet 2"\tb\n'
+    assert pairs(read("a.tsv", text)) == [(first, "a"), ('five feet 2"', "b")]
+
+
+@pytest.mark.parametrize(
+    ("text", "split", "expected"),
+    [
+        ("NA\n007\na, b\n", "auto", ["NA", "007", "a, b"]),
+        ("\na\n\n \nb\n\n", "auto", ["a", "b"]),
+        ("Q: a\nA: b\n\nQ: c\nA: d", "auto", ["Q: a\nA: b", "Q: c\nA: d"]),
+        ("a\nb\n\nc", "lines", ["a", "b", "c"]),
+        ("a\n  b\n\nc", "paragraphs", ["a\n  b", "c"]),
+    ],
+)
+def test_plain_text(read, text, split, expected):
+    assert pairs(read("a.txt", text, split=split)) == [(one, None) for one in expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "message"),
+    [
+        ("a.csv", CSV + 'x,"open\ny,z\n', {}, "a.csv, line 7: a quote is not closed"),
+        ("a.csv", CSV + "one, two,good\n", {}, "line 7: 3 cell.*double quotes"),
+        ("a.csv", CSV + "alone\n", {}, "line 7: 1 cell"),
+        ("a.csv", CSV + "x,\n", {}, "line 7: 'label' is empty"),
+        ("a.csv", CSV + f'"{"x" * 140_000}",y', {}, "line 7: a cell runs past"),
+        ("a.csv", CSV, {"column": "body"}, "line 1: .*'text', 'label'; there is no column 'body'"),
+        ("a.csv", CSV, {"label_column": "mood"}, "no column 'mood'"),
+        ("a.csv", "Nice food,good\nAwful,bad\n", {}, "line 1: .*needs a header row"),
+        ("a.csv", "said,kind\nWhy so?,question\nNo.,reply\n", {}, "line 1: .*'said', 'kind'"),
+        ("a.csv", "question,review\na,b\n", {}, "column must say which"),
+        ("a.csv", "text,Text\na,b\n", {}, "line 2: 'text' is given twice"),
+        ("a.csv", "text,label\n", {}, "holds no demonstrations"),
+        ("a.csv", "", {}, "the table is empty"),
+        ("a.json", '[\n"a",\n]', {}, "a.json, line [23]: this is not JSON: .*comma"),
+        ("a.json", '["a",\n["b"]]', {}, "line 2: an item is a list"),
+        ("a.json", '["a"]', {"column": "text"}, "bare text"),
+        ("a.json", '{"text": ["a"], "label": ["b"]}', {}, "several lists"),
+        ("a.json", '["\\ud83d"]', {}, "half of a character"),
+        ("a.json", "[" * 100_000, {}, "nested too deeply"),
+        ("a.jsonl", '{"text": "a"}\n{"text": null}', {}, "line 2: 'text' is empty"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b", "label": 1}', {}, "line 1: 'label' is missing"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}', {}, "starts on line 2"),
+        ("a.txt", "a\nb\n\nc\n", {}, "line 3: this line is blank.*split"),
+        ("a.txt", "a", {"split": "words"}, "split must be"),
+        ("a.txt", "a\n" * (MAX_DEMONSTRATIONS + 1), {}, "the limit is 20,000"),
+        ("a.yaml", "- a", {}, "must be a .csv"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_refusal_names_the_cause_and_the_line(read, name, text, options, message):
+    with pytest.raises(InputError, match=message):
+        read(name, text, **options)
+
+
+def test_the_example_is_balanced():
+    labels = [label for _, label in pairs(read_demonstrations(EXAMPLE))]
+    assert labels.count("good") == labels.count("bad") == 12
+
+
+def test_python_values():
+    assert pairs(pool_of(iter([(" a ", 0), ["b", "x"]]))) == [("a", "0"), ("b", "x")]
+    assert pairs(pool_of(pd.Series(["a"]))) == [("a", None)]
+
+
+@pytest.mark.parametrize(
+    ("items", "message"),
+    [
+        ([], "no demonstrations"),
+        (["a", " "], "Demonstration 2 is not"),
+        (["a", ("b", "c")], "only one has a label"),
+        (pd.DataFrame(OBJECTS), "zip"),
+    ],
+)
+def test_python_values_that_are_refused(items, message):
+    with pytest.raises(InputError, match=message):
+        pool_of(items)

@@ -1,0 +1,127 @@
+import copy
+
+import pytest
+import torch
+
+from icl_companion.errors import InputError
+from icl_companion.models import diagnosis
+from icl_companion.models.diagnosis import diagnose, effective_number
+
+POOL = [("red fox", "a"), ("42 + 17", "b"), ("café <|endoftext|>", "c"), ("the red hen", "a")]
+QUERY = "the red hen"
+
+
+@pytest.fixture(scope="module")
+def found(tiny_model):
+    return diagnose(POOL, QUERY, model=tiny_model, n_select=3, n_orders=4, answer="yes")
+
+
+@pytest.fixture(scope="module")
+def literal(tiny_model):
+    """A prompt written out by hand, through the model's own loss and reference attention."""
+    network = copy.deepcopy(tiny_model.network)
+    network.set_attn_implementation("eager")
+
+    def run(rows):
+        blocks = [f"Input: {row.text}\nOutput: {row.label}\n\n" for row in rows]
+        text = "".join(blocks) + f"Input: {QUERY}\nOutput:"
+        tokens = torch.tensor([[256, *tiny_model.encode(f"{text} yes")]])
+        labels = tokens.clone()
+        labels[:, :-4] = -100
+        output = network(tokens, labels=labels, output_attentions=True)
+        weights = torch.cat(output.attentions)[:, :, -5, 1:]
+        sizes = [len(block.encode()) for block in blocks]
+        shares = torch.stack([w.sum(-1) for w in weights[..., : sum(sizes)].split(sizes, -1)], -1)
+        return text, output.loss.item(), output.logits[0, -5].softmax(-1), shares
+
+    return run
+
+
+def close(value):
+    return pytest.approx(value, abs=1e-5)
+
+
+def in_prompt(found):
+    return list(found.table.dropna().sort_values("position").itertuples())
+
+
+def test_the_prompt_and_its_shares_are_the_literal_ones(found, literal):
+    rows = in_prompt(found)
+    text, loss, _, shares = literal(rows)
+    assert [row.rank for row in rows] == [3, 2, 1]
+    assert (found.prompt.text, found.reading.loss) == (text, close(loss))
+    assert [row.share for row in rows] == close(shares.mean((0, 1)).tolist())
+    normalised = shares / shares.sum(-1, keepdim=True)
+    assert found.effective_number == close((1 / normalised.square().sum(-1)).mean().item())
+
+
+def test_leaving_out_is_running_the_model_again(found, literal):
+    rows = in_prompt(found)
+    _, loss, law, _ = literal(rows)
+    for row in rows:
+        _, other_loss, other_law, _ = literal([other for other in rows if other != row])
+        assert row.shift == close((law - other_law).clamp(min=0).sum().item())
+        assert row.loss_change == close(other_loss - loss)
+        assert row.shift > 1e-3
+
+
+def test_each_shuffle_is_the_prompt_that_its_rows_describe(found, literal):
+    by_rank, shifts = {row.rank: row for row in in_prompt(found)}, []
+    law = literal(in_prompt(found))[2]
+    for _, rows in found.orders.groupby("order"):
+        *_, other_law, shares = literal([by_rank[rank] for rank in rows["rank"]])
+        assert rows["share"].tolist() == close(shares.mean((0, 1)).tolist())
+        shifts.append((law - other_law).clamp(min=0).sum().item())
+    assert found.order_sensitivity.value == close(sum(shifts) / 4)
+    assert max(shifts) > 1e-3
+
+
+@pytest.mark.parametrize("measure", ["mmd", "cosine", "bm25"])
+def test_a_copy_of_the_query_ranks_first(tiny_model, measure):
+    pool = ["1234567890 987", "the red hen ate", "ZZZZ QQQQ XXXX"]
+    found = diagnose(pool, pool[1], model=tiny_model, n_select=1, n_orders=2, measure=measure)
+    assert found.prompt.text == f"{pool[1]}\n\n{pool[1]}"
+    assert found.table["alignment"].is_monotonic_decreasing
+    assert (found.effective_number, found.order_sensitivity.value) == (close(1), 0)
+    assert found.table["loss_change"][0] == close(found.alone.loss - found.reading.loss)
+
+
+def test_the_answer_does_not_reach_the_ranking(tiny_model, found):
+    other = diagnose(POOL, QUERY, model=tiny_model, n_select=3, n_orders=2)
+    assert other.table["alignment"].equals(found.table["alignment"])
+    scored = [other.prompt.tokens[i] for i in other.prompt.scored]
+    assert tiny_model.tokenizer.decode(scored) == f" {QUERY}"
+
+
+def test_a_small_file_is_used_whole_and_a_model_is_loaded_by_name(tiny_model, tmp_path):
+    (tmp_path / "a.csv").write_text("said;mood\nNA;007\n", encoding="utf-8")
+    options = {"column": "said", "label_column": "mood", "model": tiny_model.name}
+    found = diagnose(tmp_path / "a.csv", "null", **options)
+    assert found.prompt.text == "Input: NA\nOutput: 007\n\nInput: null\nOutput:"
+    assert found.table["line"].tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("pool", "options", "message"),
+    [
+        (["a"], {"query": " "}, "query is empty"),
+        (["a"], {"n_select": 0}, "n_select must be at least 1"),
+        (["a"], {"n_orders": 1}, "n_orders must be at least 2"),
+        (["a"], {"measure": "l2"}, "measure must be"),
+        (["a"], {"query": "x" * 2048}, "The query is 2,049 tokens"),
+        (["x" * 700] * 3, {}, "even the shortest prompt of 3"),
+        (["a", "x" * 2048], {"n_select": 1}, "Demonstration 2 is 2,049 tokens"),
+        (["a", "q " * 1100], {"n_select": 1, "measure": "bm25"}, "the prompt of the best 1"),
+        (["x" * 900] * 2, {"n_select": 1}, "The pool is 1,800 tokens"),
+    ],
+)
+def test_refusals_come_before_the_model_runs(tiny_model, monkeypatch, pool, options, message):
+    monkeypatch.setattr(diagnosis, "MAX_POOL_TOKENS", 1000)
+    monkeypatch.setattr(tiny_model.network.base_model, "forward", None)
+    with pytest.raises(InputError, match=message):
+        diagnose(pool, **{"query": "q", "model": tiny_model} | options)
+
+
+def test_effective_number():
+    shares = torch.tensor([[0.1, 0.1, 0.1], [0.2, 0.2, 0.0], [0.0, 0.0, 1e-3]])
+    assert effective_number(shares).tolist() == close([3, 2, 1])
