@@ -105,7 +105,8 @@ def compare(causal: bool, repeats: int, clock: Callable[[], float]) -> bool:
     print(f"\n{HEADS} heads, {TOKENS:,} tokens, dim {DIM}, M = {FEATURES}, causal = {causal}")
     for name, seconds in times.items():
         print(f"  {name:<16} {seconds:7.3f} s {ratios[name]:7.2f} x")
-    expected = literal_prf_attention(*(z[0, 0].double() for z in (q, k, v)), omega, causal=causal)
+    q64, k64, v64 = (z[0, 0].double() for z in (q, k, v))
+    expected = literal_prf_attention(q64, k64, v64, omega, causal=causal)
     error = (prf_attention(q, k, v, omega, causal=causal)[0, 0] - expected).abs().max()
     print(f"  largest difference from the literal form in float64, first head: {error:.1e}")
     return ratios["FastAttention"] >= SPEEDUP_TARGET[causal]

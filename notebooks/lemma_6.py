@@ -23,7 +23,7 @@ n_tokens: int = 64  # in [1, 1e6]
 # Orders from 0 to this one are tried.
 largest_order: int = 10  # in [1, 60]
 # The order used while the length varies.
-order: int = 2  # in [0, 60]
+order: int = 4  # in [0, 60]
 # Numbers of demonstration tokens to try; at least two different ones.
 lengths: list[int] = [16, 64, 256, 1024, 4096, 16384]  # in [1, 1e7]; quick [16, 128, 1024]
 # Random prompts behind each point.
@@ -131,6 +131,7 @@ def draw(ax: Axes, rows: pd.DataFrame, x: str) -> None:
     ax.plot(rows[x], rows["worst_pair"], "^", color=Colour.ALTERNATIVE, label="worst pair")
     plot_estimates(ax, rows[x], list(rows["random"]), label="random prompts")
     ax.set_yscale("log")
+    ax.tick_params(axis="y", which="minor", left=False)
 
 
 def with_intervals(rows: pd.DataFrame, column: str = "random") -> pd.DataFrame:
@@ -156,7 +157,7 @@ left.plot(x, x.exp(), color=Colour.INK)
 left.annotate("$e^x$", (1.8, math.exp(1.8)), ha="right", xytext=(-4, 0), textcoords="offset points")
 for m, dashes in [(1, ":"), (2, "-"), (3, "--")]:
     left.plot(x, taylor_kernel(x, m), dashes, color=Colour.SECONDARY)
-for m, place in [(1, (1.3, 1.4)), (2, (-2.8, 2.5)), (3, (-2.3, -1.5))]:
+for m, place in [(1, (1.3, 1.4)), (2, (-2.8, 2.5)), (3, (-3.1, -0.9))]:
     left.annotate(f"$T_{m}$", place)
 left.axhline(0, color=Colour.INK, linewidth=0.6)
 left.set(title="The kernel", xlabel="score $x$", ylabel="weight before normalising")
@@ -187,10 +188,10 @@ record.value("cubic_root", root)
 figure, axes = new_figure(2, height=3.8, sharey=True)
 for ax, m in zip(axes, (2, 3), strict=True):
     draw(ax, by_range[by_range["order"] == m], "s")
-    ax.set(title=f"Order {m}", xlabel="score bound $s$", xscale="log", ylim=(1e-11, 1e3))
+    ax.set(title=f"Order {m}", xlabel="score bound $s$", xscale="log", ylim=(1e-12, 1e3))
 axes[0].set_ylabel("error")
 axes[1].axvspan(root, 6, color=Colour.CONTROL, alpha=0.15, linewidth=0)
-axes[1].annotate("weights\ncan be\nnegative", (math.sqrt(6 * root), 1e-10), ha="center", fontsize=8)
+axes[1].annotate("weights\ncan be\nnegative", (math.sqrt(6 * root), 1e-11), ha="center", fontsize=8)
 figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
 record.figure(
     "score_range",
@@ -210,7 +211,7 @@ for m in (2, 3):
     slope = loglog_slope(small["s"], small["worst_pair"])
     record.value(f"slope_order_{m}", slope)
     record.check(
-        f"At order {m} the error grows like s^{m + 1}: distance of the slope from {m + 1}",
+        f"At order {m} the error grows as predicted: distance of its slope in s from {m + 1}",
         abs(slope.value - (m + 1)),
         "<=",
         SLOPE_TOLERANCE,
@@ -256,7 +257,9 @@ figure.legend(loc="outside right center")
 record.figure(
     "length",
     figure,
-    with_intervals(with_intervals(by_length).assign(independent=independent), "independent"),
+    with_intervals(
+        with_intervals(by_length).assign(independent=pd.Series(independent)), "independent"
+    ),
     alt="The printed bound rises in proportion to the prompt's length. The explicit bound and the "
     "measured errors are flat, and with independent values the error falls.",
 )
@@ -270,13 +273,13 @@ rows["largest"] = np.maximum(rows["worst_pair"], [estimate.value for estimate in
 rows["rho"] = list(map(taylor_relative_error, rows["s"], rows["order"]))
 small, even = rows[rows["rho"] < 1], rows[rows["order"] % 2 == 0]
 record.check(
-    "While rho < 1, the error is within C rho / (1 - rho): the largest ratio",
+    "The error is within part 1 of Lemma 6a: the largest ratio",
     (small["largest"] / (small["bound"] + ROUNDING)).max(),
     "<=",
     1,
 )
 record.check(
-    "At even orders the error is within both 3C rho and 2C: the largest ratio",
+    "At even orders the error is within part 2: the largest ratio",
     (even["largest"] / (np.minimum(3 * even["rho"], 2) + ROUNDING)).max(),
     "<=",
     1,

@@ -365,12 +365,8 @@ sizes = batches(tail_trials, 4 * n_features)
 tail = torch.cat([pair_error(SIGNS[:1], directions(size, n_features, 1)) for size in sizes])
 descending = tail.sort(descending=True).values.numpy()
 chances = np.geomspace(0.5, 10 / tail_trials, 9)
-ranks = stats.binom.ppf([[0.5], [0.975], [0.025]], tail_trials, chances).astype(int) - [
-    [0],
-    [0],
-    [1],
-]
-quantile, low, high = descending[ranks]
+ranks = np.array(stats.binom.ppf([[0.5], [0.975], [0.025]], tail_trials, chances), dtype=int)
+quantile, low, high = descending[ranks[0]], descending[ranks[1]], descending[ranks[2] - 1]
 simulated = pd.DataFrame({"delta": chances, "quantile": quantile, "low": low, "high": high}).assign(
     gaussian=stats.norm.isf(chances / 2) * math.sqrt(math.sinh(1) / n_features),
     printed=math.exp(3) * printed_shape(n_features, np.log(chances)),
@@ -386,9 +382,8 @@ simulated = pd.DataFrame({"delta": chances, "quantile": quantile, "low": low, "h
 many = np.logspace(1, 12, 45)
 log_chance = stats.norm.logsf(np.arcsinh(2 * many * math.exp(0.5))) - math.log(4)
 factor = 0.48 / printed_shape(many, log_chance)
-first = int(np.argmax(factor > math.exp(3)))
-record.value("failing_features", many[first])
-record.value("failing_delta", math.exp(log_chance[first]))
+record.value("failing_features", np.interp(math.exp(3), factor, many))
+record.value("failing_delta", math.exp(np.interp(3, np.log(factor), log_chance)))
 record.value("delta_at_a_million", math.exp(np.interp(1e6, many, log_chance)))
 record.check(
     "At 10^12 features Eq. 11 needs a constant over 100: β_max times the hidden one",
@@ -420,7 +415,7 @@ right.set(title="Evaluated", xlabel="random features $M$", ylabel="factor before
 for i in (8, 28, 40):
     exponent = round(log_chance[i] / math.log(10))
     right.plot(many[i], factor[i], "o", color=Colour.CONTROL)
-    offset, side = ((6, -10), "left") if i < first else ((-6, 3), "right")
+    offset, side = ((6, -10), "left") if factor[i] < math.exp(3) else ((-6, 3), "right")
     label = rf"$\delta \approx 10^{{{exponent}}}$"
     right.annotate(label, (many[i], factor[i]), offset, textcoords="offset points", ha=side)
 figure.legend(loc="outside upper center", ncols=3)
