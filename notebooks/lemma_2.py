@@ -46,6 +46,7 @@ from icl_companion.theory.dual import DualProblem, head_dual
 from icl_companion.theory.features import draw_directions, positive_features
 from icl_companion.theory.gradient_stability import one_step_stability
 from icl_companion.theory.sampling import on_sphere
+from icl_companion.theory.simulation import batch_sizes
 
 record = Record()
 generator = torch.Generator().manual_seed(seed)
@@ -56,12 +57,6 @@ require_memory(
     16 * prompt_size, n_blocks=n_blocks, block_length=block_length, dim=dim, n_features=n_features
 )
 ROUNDING = 1e-8  # relative; a change is the difference of two numbers up to a million times larger
-
-
-def batches(numbers_per_trial: int) -> list[int]:
-    """The trials, in batches of a size that does not depend on how many there are."""
-    return [len(part) for part in torch.arange(trials).split(max(2**19 // numbers_per_trial, 1))]
-
 
 # %% [markdown]
 # ## A running mean
@@ -90,10 +85,11 @@ def loss_change(points: Tensor, new_point: Tensor, z: Tensor) -> Tensor:
 # by its opposite, and is tested at the old mean.
 
 # %%
-rows, typical = [], []
+rows: list[tuple[float, ...]] = []
+typical = []
 for size in set_sizes:
     changes = []
-    for batch in batches(2 * size):
+    for batch in batch_sizes(size, trials):
         points = on_sphere(batch, size, 2, generator=generator)
         changes.append(loss_change(points, *on_sphere(2, batch, 2, generator=generator)))
     attained = loss_change(points[0], -points[0, 0], one_step(points[0])).item()
@@ -129,7 +125,7 @@ right.loglog(set_sizes, running["beta"], color=Colour.BOUND, label=r"Lemma 2's $
 right.loglog(set_sizes, running["worst"], "o", color=Colour.MEASURED, label="worst neighbour")
 plot_estimates(right, set_sizes, typical, fmt="s--", color=Colour.SECONDARY, label="random, mean")
 right.set(title="What the loss does", xlabel="training points $N$", ylabel="change of loss")
-right.legend(loc="upper right")
+right.legend(loc="lower left")
 record.figure(
     "running_mean",
     figure,
@@ -179,7 +175,7 @@ def compare(
 ) -> Tensor:
     """Rows: the change of loss, Lemma 2's bound, and L_param times the move of W_0."""
     results = []
-    for batch in batches(prompt_size):
+    for batch in batch_sizes(prompt_size, trials):
         dual, other = draw_pair(batch, aligned, value_size)
         if frozen:
             other = replace(other, w_0=dual.w_0, normaliser=dual.normaliser)
@@ -225,8 +221,8 @@ shown = pd.DataFrame(
     columns=["random_bound", "random_change", "aligned_bound", "aligned_change"],
 )
 figure, ax = new_figure()
-ends = [shown.iloc[:, ::2].min().min(), shown.iloc[:, ::2].max().max()]
-ax.loglog(ends, ends, color=Colour.BOUND, label="Lemma 2")
+ends = [0, shown.iloc[:, ::2].max().max()]
+ax.plot(ends, ends, color=Colour.BOUND, label="Lemma 2")
 ax.plot(shown["aligned_bound"], shown["aligned_change"], "o", ms=3.5, label="aligned pairs")
 ax.plot(*shown.to_numpy().T[:2], "s", ms=3, color=Colour.SECONDARY, label="random pairs")
 ax.set(xlabel=r"$L_{\mathrm{param}}\,\eta\,\|g - g'\|$", ylabel="change of loss")
@@ -235,7 +231,7 @@ record.figure(
     "dual_model",
     figure,
     shown,
-    alt="Change of loss against its bound on logarithmic axes. Aligned pairs lie on the diagonal "
+    alt="Change of loss against its bound. Aligned pairs lie on the diagonal "
     "and random pairs lie below it.",
 )
 

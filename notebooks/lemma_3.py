@@ -70,6 +70,7 @@ from icl_companion.theory.gradient_stability import (
     printed_gradient_stability,
 )
 from icl_companion.theory.sampling import on_sphere
+from icl_companion.theory.simulation import batch_sizes
 from icl_companion.theory.stability import leave_one_block_out, loss_stability
 from icl_companion.theory.transformer import Layer
 
@@ -89,13 +90,6 @@ require_memory(
 )
 ROUNDING = 1e-8  # relative; a change is the difference of two much larger numbers
 SLOPE_TOLERANCE = 0.05  # rates like 1/(N + c) reach a slope of -1 only in the limit
-
-
-def in_batches(measure: Callable[[int], Tensor], numbers_per_trial: int) -> Tensor:
-    """`measure` of all the trials, taken a bounded number at a time."""
-    parts = torch.arange(trials).split(max(2**19 // numbers_per_trial, 1))
-    return torch.cat([measure(len(part)) for part in parts])
-
 
 # %% [markdown]
 # ## The search
@@ -125,15 +119,16 @@ def search(objective: Callable[[Tensor], Tensor], *shape: int) -> Tensor:
 # %%
 omega = draw_directions(n_features, dim, generator=generator)
 phi = partial(positive_features, omega=omega)
+frobenius: Callable[[Tensor], Tensor] = torch.linalg.matrix_norm
 
 
 def size(keys: Tensor, m_k: float) -> Tensor:
-    return torch.norm(phi(m_k * keys), dim=(-2, -1))
+    return frobenius(phi(m_k * keys))
 
 
 def steepness(keys: Tensor, m_k: float) -> Tensor:
-    chord = m_k * keys.diff(dim=-2).norm(dim=(-2, -1)) + 1e-12
-    return torch.norm(phi(m_k * keys).diff(dim=-2), dim=(-2, -1)) / chord
+    chord = m_k * frobenius(keys.diff(dim=-2)) + 1e-12
+    return frobenius(phi(m_k * keys).diff(dim=-2)) / chord
 
 
 rows: list[tuple[float, ...]] = []
@@ -141,12 +136,12 @@ for m_k in key_bounds:
     largest = size(search(partial(size, m_k=m_k), 1, dim), m_k).item()
     steepest = steepness(search(partial(steepness, m_k=m_k), 2, dim), m_k).item()
     rows.append((m_k, largest, feature_bound(omega, m_k), steepest, feature_lipschitz(omega, m_k)))
-features = pd.DataFrame(rows, columns=["M_K", "largest ‖φ‖", "B", "steepest slope", "L_φ"])
+features = pd.DataFrame(rows, columns=["key bound", "size found", "B", "slope found", "Lφ"])
 record.table("features", features)
 ratios = pd.concat(
-    [features["largest ‖φ‖"] / features["B"], features["steepest slope"] / features["L_φ"]]
+    [features["size found"] / features["B"], features["slope found"] / features["Lφ"]]
 )
-record.check("The search exceeds neither B nor L_φ", ratios.max(), "<=", 1 + ROUNDING)
+record.check("The search exceeds neither B nor Lφ", ratios.max(), "<=", 1 + ROUNDING)
 
 # %% [markdown]
 # ## The printed constant and the repaired one
@@ -161,12 +156,11 @@ record.check("The search exceeds neither B nor L_φ", ratios.max(), "<=", 1 + RO
 def outer_change(pair: Tensor, m_k: float) -> Tensor:
     """The formula, for old and new tokens stacked as `(..., 2, tokens, dim)`."""
     old, new = (pair.mT @ phi(m_k * pair)).unbind(-3)
-    return torch.norm(old - new, dim=(-2, -1))
+    return frobenius(old - new)
 
 
-def neighbours(pair: Tensor, m_k: float, n_others: int) -> tuple[DualProblem, DualProblem]:
-    """The duals of two prompts that start with the old or the new tokens, and agree after them."""
-    others = on_sphere(*pair.shape[:-3], n_others + block_length, dim, generator=generator)
+def neighbours(pair: Tensor, m_k: float, others: Tensor) -> tuple[DualProblem, DualProblem]:
+    """The duals of two prompts: the old or the new tokens, followed by the same `others`."""
 
     def dual(first: Tensor) -> DualProblem:
         x = torch.cat([first, others], dim=-2)
@@ -179,17 +173,16 @@ def neighbours(pair: Tensor, m_k: float, n_others: int) -> tuple[DualProblem, Du
 
 def frozen_change(pair: Tensor, m_k: float) -> Tensor:
     """Eta D times the change of gradient, as a matrix."""
-    dual, other = neighbours(pair, m_k, n_others=8)
+    others = on_sphere(*pair.shape[:-3], 8 + block_length, dim, generator=generator)
+    dual, other = neighbours(pair, m_k, others)
     other = replace(other, normaliser=dual.normaliser)
     return dual.normaliser[..., None, None] * (dual.gradient(1.0) - other.gradient(1.0))
 
 
 def random_changes(m_k: float, replaced: int) -> Tensor:
-    def measure(batch: int) -> Tensor:
-        pair = on_sphere(batch, 2, replaced, dim, generator=generator)
-        return torch.norm(frozen_change(pair, m_k), dim=(-2, -1))
-
-    return in_batches(measure, (replaced + 8 + block_length + dim) * (n_features + dim))
+    sizes = batch_sizes((replaced + 8 + block_length + dim) * (n_features + dim), trials)
+    pairs = (on_sphere(batch, 2, replaced, dim, generator=generator) for batch in sizes)
+    return torch.cat([frobenius(frozen_change(pair, m_k)) for pair in pairs])
 
 
 # %% [markdown]
@@ -213,12 +206,12 @@ proved = token[token["printed"] >= token["repaired"]]
 record.value("smallest_key", key_bounds[0])
 record.value("printed_excess", excess.iloc[0])
 record.value("repair_tightness", tightness.iloc[0])
-record.value("repair_loosest", tightness.min())
+
 record.value("last_exceeded", max(token["M_K"][excess > 1], default=0.0))
 record.value("first_proved", min(proved["M_K"], default=math.inf))
 record.check("Small keys exceed the printed constant", excess.max(), ">", 1)
 margin = max(proved["worst"] / proved["printed"], default=math.inf)
-record.check("The printed constant holds where L_φ r is at least B", margin, "<=", 1 + ROUNDING)
+record.check("The printed constant holds where Lφ r is at least B", margin, "<=", 1 + ROUNDING)
 record.check("The repaired constant holds for every M_K", tightness.max(), "<=", 1 + ROUNDING)
 record.check("The search comes within 5% of the repaired constant", tightness.max(), ">=", 0.95)
 
@@ -264,16 +257,18 @@ largest = (block["worst"] / block["bound"]).max()
 record.check("It obeys that bound times its length", largest, "<=", 1 + ROUNDING)
 
 # %% [markdown]
-# Next we put the worst block into longer and longer random prompts, and let $D$ move with it. Each
-# length has as many prompts as a search has starting points.
+# Next we put the worst block into longer and longer random prompts, and let $D$ move with it. We
+# follow as many prompts as a search has starting points. Each keeps its query as it grows, for $D$
+# depends on the query as well as on the length.
 
 # %%
 pair = search(partial(outer_change, m_k=key_bound), 2, block_length, dim).expand(
     restarts, -1, -1, -1
 )
+others = on_sphere(restarts, block_counts[-1] * block_length, dim, generator=generator)
 rows = []
 for n_blocks in block_counts:
-    dual, other = neighbours(pair, key_bound, (n_blocks - 1) * block_length)
+    dual, other = neighbours(pair, key_bound, others[:, -n_blocks * block_length :])
     changes = (dual.gradient(1.0) - other.gradient(1.0)).norm(dim=(-2, -1))
     low, high = torch.stack([dual.normaliser, other.normaliser]).aminmax(dim=0)
     drifts = n_blocks * block_length * (high - low) / low
@@ -307,7 +302,8 @@ plot_estimates(
 )
 left.set(title="$D$ frozen", xlabel="tokens replaced $j$", ylabel=r"$\eta D\,\|g - g'\|$")
 left.set_xticks(replaced_counts, map(str, replaced_counts))
-left.set_xticks([], minor=True)
+left.minorticks_off()
+left.set_ylim(bottom=min(1, 0.8 * block["random"].min()))
 right.loglog(block_counts, moving["bound"], color=Colour.BOUND)
 right.loglog(block_counts, moving["change"], "o")
 right.set(title="$D$ moving", xlabel="demonstrations $N$", ylabel=r"$\eta\,\|g - g'\|$")
@@ -345,7 +341,8 @@ def random_prompts(batch: int, n_blocks: int) -> Tensor:
     """For each prompt, the change from one random swap and from the worst of all N removals."""
     x = on_sphere(batch, 2, (n_blocks + 2) * block_length, dim, generator=generator)
     prompt = x[..., block_length:, :]
-    without = leave_one_block_out(q[0], *prompt.unbind(-3), block_length, keep_last=block_length)
+    k, v = prompt.unbind(-3)
+    without = leave_one_block_out(q[0], k, v, block_length, keep_last=block_length)
     removal = (1 + without[..., 0] - loss(prompt)[:, None]).abs().amax(-1)
     return torch.stack([swap_change(x), removal], dim=-1)
 
@@ -359,7 +356,7 @@ rows, swaps, removals = [], [], []
 for n_blocks in block_counts:
     n_tokens = (n_blocks + 2) * block_length
     found = swap_change(search(swap_change, 2, n_tokens, dim)).item()
-    changes = in_batches(partial(random_prompts, n_blocks=n_blocks), 2 * n_tokens * dim)
+    changes = torch.cat([random_prompts(b, n_blocks) for b in batch_sizes(n_tokens * dim, trials)])
     swaps.append(mean(changes[:, 0]))
     removals.append(mean(changes[:, 1]))
     beta = loss_stability(n_blocks, score_bound, lipschitz=1.0, value_bound=1.0)

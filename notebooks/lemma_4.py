@@ -64,6 +64,7 @@ from icl_companion.theory.processes import (
     PolyaUrn,
     Process,
 )
+from icl_companion.theory.simulation import batch_sizes
 
 record = Record()
 generator = torch.Generator().manual_seed(seed)
@@ -99,9 +100,8 @@ processes: dict[str, Process] = {
 
 def prompts(process: Process, length: int, total: int) -> Iterator[Tensor]:
     """`total` prompts, in batches of a size that does not depend on `total`."""
-    size = max(2**18 // length, 1)
-    for done in range(0, total, size):
-        yield process.sample(length, min(size, total - done), generator=generator)
+    for size in batch_sizes(length, total):
+        yield process.sample(length, size, generator=generator)
 
 
 # %% [markdown]
@@ -186,7 +186,7 @@ for form, (shift, colour, marker) in zip(FORMS[:3], styles, strict=True):
     plot_estimates(ax, places, rates[form], fmt=marker, color=colour, label=form, clip_on=False)
 ax.axhline(delta, color=Colour.BOUND, label=r"$\delta$")
 ax.set_xticks(range(len(processes)), list(processes))
-ax.set(xlabel="process", ylabel="share of prompts with $D$ below the bound", ylim=(0, None))
+ax.set(xlabel="process", ylabel="share of prompts that miss", ylim=(0, None))
 ax.legend(loc="upper left")
 record.figure(
     "misses",
