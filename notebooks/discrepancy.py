@@ -134,7 +134,7 @@ def tabulate(results: dict[Any, dict[str, Estimate]], *keys: str) -> pd.DataFram
             for name, e in found.items()
         ],
         columns=[*keys, "quantity", "mean", "low", "high", "prompts"],
-    )
+    ).round(6)
 
 
 # %% [markdown]
@@ -260,21 +260,23 @@ record.check("Without disc, most mismatched prompts break that", share, ">", 0.5
 
 # %%
 styles: dict[str, dict[str, Any]] = {
-    "past risk + disc": {"color": Colour.BOUND, "fmt": "^-"},
-    "risk": {"color": Colour.INK, "fmt": "o-"},
-    "observed loss": {"color": Colour.MEASURED, "fmt": "s-", "mfc": "none"},
-    "best constant": {"color": Colour.BASELINE, "fmt": "--", "capsize": 0},
+    "past risk + disc": {"color": Colour.BOUND, "marker": "^"},
+    "risk": {"color": Colour.INK, "marker": "o"},
+    "observed loss": {"color": Colour.MEASURED, "marker": "s", "mfc": "none"},
+    "best constant": {"color": Colour.BASELINE, "linestyle": "--"},
 }
 figure, axes = new_figure(2, height=3.3)
 for ax, title in zip(axes, targets, strict=True):
     for name, style in styles.items():
-        plot_estimates(ax, dial, [turned[title, a][name] for a in dial], label=name, **style)
+        ax.plot(dial, [turned[title, a][name].value for a in dial], label=name, **style)
     ax.set(title=title, xlabel="dial: 0 is aligned with the query", ylabel="loss", ylim=(0, None))
 figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
 record.figure(
     "alignment",
     figure,
-    tabulate(turned, "direction", "dial"),
+    tabulate(
+        {key: {k: turned[key][k] for k in [*styles, "disc"]} for key in turned}, "towards", "dial"
+    ),
     alt="Left: as the demonstrations move to the opposite rule, the risk climbs past that of the "
     "best constant, while the observed loss rises and falls back to where it began. Past risk plus "
     "discrepancy stays above the risk. Right: towards noiseless labels the risk falls slightly "
@@ -350,6 +352,7 @@ for name, colour, marker in zip(list(processes)[1:], SERIES, "osD^v", strict=Fal
     exact = [grown[name, n]["exact"] for n in sizes]
     plot_estimates(ax, sizes, exact, color=colour, fmt=f"{marker}-", label=name)
 ax.set(xscale="log", yscale="log", xlabel="demonstrations $N$", ylabel="mean discrepancy")
+ax.tick_params(axis="x", which="minor", bottom=False)
 ax.legend(loc="lower left", ncols=2)
 record.figure(
     "by_size",
@@ -391,6 +394,7 @@ for ax, (name, short) in zip(axes, cases.items(), strict=True):
     plot_estimates(ax, sizes, exact, color=Colour.INK, fmt="o-", label="exact discrepancy")
     plot_estimates(ax, sizes, estimate, fmt="s-", label=r"last-$m$ estimate, $m = \sqrt{N}$")
     ax.set(title=name, xscale="log", xlabel="demonstrations $N$")
+    ax.minorticks_off()
     record.value(f"{short}_error", longest[name]["error"])
 axes[0].set(ylabel="mean discrepancy", ylim=(0, None))
 figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)

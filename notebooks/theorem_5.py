@@ -106,6 +106,7 @@ require_memory(
 # The prequential and finite-alphabet bounds hold for every process, so a process of your own, added
 # to `processes`, gets those two. The stability bound needs a Markov chain and its contraction,
 # which is 0 for independent blocks. The data-only bound needs a homogeneous chain.
+# Give your process a `sample` method of its own, or keep `sizes` short: the default is slow.
 
 # %%
 processes = reference_processes(stickiness, on)
@@ -331,6 +332,7 @@ for ax in (left, right):
     promise = r"$1 - \delta$" if ax is right else None
     ax.axhline(1 - delta, color=Colour.INK, linestyle=":", linewidth=1, label=promise)
     ax.set(xscale="log", xlabel="demonstrations $N$")
+    ax.minorticks_off()
 figure.legend(loc="outside upper center", ncols=4)
 pairs = [*valid, *(("linear drift", bound) for bound in under_drift)]
 record.figure(
@@ -384,6 +386,7 @@ ax.plot(sizes, rate["lower_bound"], "--", color=Colour.BOUND, label=r"lower boun
 label = "the layer on the Markov chain: RMS"
 ax.errorbar(sizes, rate["rms"], 1.96 * rate["standard_error"], fmt="o-", capsize=2, label=label)
 ax.set(xscale="log", yscale="log", xlabel="demonstrations $N$", ylabel="deviation")
+ax.minorticks_off()
 ax.legend(loc="upper right")
 record.figure(
     "rate",
@@ -456,6 +459,7 @@ for column, found_at, label, colour, fmt in [
     ]
     plot_estimates(ax, feedback_sizes, estimates, color=colour, fmt=fmt, label=label)
 ax.set(xscale="log", xlabel="demonstrations $N$", ylabel="risk minus observed loss")
+ax.minorticks_off()
 ax.legend(loc="upper right")
 record.figure(
     "feedback",
