@@ -17,7 +17,7 @@
 # Seed of every random draw.
 seed: int = 0
 # Layers of the model, N_L.
-depth: int = 2  # in [1, 64]
+depth: int = 2  # in [1, 32]
 # Slope of the FFN, which is M_F.
 gain: float = 4.0  # in [0.01, 100]
 # Length of a query or a key of the first layer, r.
@@ -41,7 +41,7 @@ sizes: list[int] = [
     100000000,
 ]  # in [1, 1e10]; quick [1000000]
 # Depths in the stacked picture, at the largest of those sizes.
-depths: list[int] = [1, 2, 3]  # in [1, 64]
+depths: list[int] = [1, 2, 3]  # in [1, 32]
 # Independent prompts for each setting.
 trials: int = 2000  # in [2, 1e6]
 # Demonstrations of the prompt in which one is flipped.
@@ -113,8 +113,9 @@ tensor = partial(torch.tensor, dtype=torch.float64)
 # ## The model and its constants
 #
 # A demonstration is one token $(a, y)$ of two signs, and the query is $(a, 0)$. Each layer has
-# $q = k = r\,x_1$, values $v = x$ and the FFN $\operatorname{clip}(M_F h, -1, 1)$. The prediction
-# $\hat y$ is the second coordinate of the query's output, and the loss is $|\hat y - y|/2$.
+# $q = k = r$ times a token's first coordinate, the token itself as its value, and the FFN
+# $\operatorname{clip}(M_F h, -1, 1)$. The prediction $\hat y$ is the second coordinate of the
+# query's output, and the loss is $|\hat y - y|/2$.
 
 # %%
 layer = clip_layer(2, gain, key_scale)
@@ -256,7 +257,7 @@ def stack(ax: Axes, means: pd.DataFrame, ticks: list[str]) -> None:
     place, below = range(len(means)), means[TERMS].cumsum(axis=1) - means[TERMS]
     for term, colour, label in zip(TERMS, colours, labels, strict=True):
         alpha = 0.35 if term == "kernel" else 1.0
-        ax.bar(place, means[term], 0.6, below[term], color=colour, label=label, alpha=alpha)
+        ax.bar(place, means[term], 0.6, below[term], color=colour, label=label, alpha=alpha, lw=0)
     ax.plot(place, means["risk"], "D", color=Colour.INK, label="exact risk")
     constant = means["best constant"].mean()
     ax.axhline(constant, color=Colour.BASELINE, linestyle="--", label="best constant predictor")
