@@ -3,6 +3,82 @@ root: index
 parts:
   - caption: The dual model
     chapters:
+      - file: book/dual_model/setting
+        sections:
+          - file: notebooks/setting
+      - file: book/dual_model/random_features
+        sections:
+          - file: notebooks/random_features
       - file: book/dual_model/lemma_1
         sections:
           - file: notebooks/lemma_1
+  - caption: Stability
+    chapters:
+      - file: book/stability/lemma_2
+        sections:
+          - file: notebooks/lemma_2
+      - file: book/stability/lemma_3
+        sections:
+          - file: notebooks/lemma_3
+      - file: book/stability/lemma_4
+        sections:
+          - file: notebooks/lemma_4
+  - caption: Generalisation
+    chapters:
+      - file: book/generalisation/discrepancy
+        sections:
+          - file: notebooks/discrepancy
+      - file: book/generalisation/theorem_5
+        sections:
+          - file: notebooks/theorem_5
+  - caption: Kernel approximation
+    chapters:
+      - file: book/kernel_approximation/lemma_6
+        sections:
+          - file: notebooks/lemma_6
+      - file: book/kernel_approximation/lemma_7
+        sections:
+          - file: notebooks/lemma_7
+  - caption: Depth
+    chapters:
+      - file: book/depth/theorem_8
+        sections:
+          - file: notebooks/theorem_8
+      - file: book/depth/lemma_9
+        sections:
+          - file: notebooks/lemma_9
+      - file: book/depth/theorem_10
+        sections:
+          - file: notebooks/theorem_10
+      - file: book/depth/corollary_11
+        sections:
+          - file: notebooks/corollary_11
+      - file: book/depth/skip_connections
+        sections:
+          - file: notebooks/skip_connections
+  - caption: Experiments
+    chapters:
+      - file: book/experiments/pretrained_heads
+        sections:
+          - file: notebooks/pretrained_heads
+      - file: book/experiments/trained_transformer
+        sections:
+          - file: notebooks/trained_transformer
+      - file: book/experiments/pretrained_assumptions
+        sections:
+          - file: notebooks/pretrained_assumptions
+      - file: book/experiments/real_text
+        sections:
+          - file: notebooks/real_text
+      - file: book/experiments/your_prompt
+        sections:
+          - file: notebooks/your_prompt
+  - caption: Manual
+    chapters:
+      - file: book/manual/install
+      - file: book/manual/commands
+      - file: book/manual/batch
+      - file: book/manual/results
+      - file: book/manual/api
+      - file: book/manual/performance
+      - file: book/manual/references

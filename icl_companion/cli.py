@@ -15,9 +15,9 @@ from icl_companion.runner import folders
 from icl_companion.runner.batch import console, run_tasks
 from icl_companion.runner.book import Plan, refresh, require_outside_books
 from icl_companion.runner.execute import CELL_TIMEOUT, Settings, Task
-from icl_companion.runner.files import read_mapping
 from icl_companion.runner.notebook import Notebook
 from icl_companion.runner.sources import Sources
+from icl_companion.runner.yaml_files import read_mapping
 
 app = typer.Typer(
     help="Build the companion book, or run its notebooks with parameters of your own.",
@@ -93,7 +93,7 @@ def run(
     notebook: Annotated[str, typer.Argument(help="A stem, or the path of a .py or .ipynb file.")],
     parameter: Annotated[
         list[str] | None,
-        typer.Option("-p", "--parameter", metavar="NAME VALUE", help="Set one parameter."),
+        typer.Option("-p", "--parameter", metavar="NAME VALUE", parser=tuple, help="Set one."),
     ] = None,
     file: Annotated[
         Path | None, typer.Option("-f", "--file", help="A YAML file of parameters; -p wins.")

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from icl_companion.errors import InputError
-from icl_companion.runner.files import read_text
 from icl_companion.runner.parameters import Parameter, declared
 from icl_companion.runner.sources import suggestion
+from icl_companion.textfiles import read_text
 
+MAX_BYTES = 100_000_000  # an executed notebook holds its figures
 PROFILES = ("book", "quick")
 
 
@@ -26,7 +27,7 @@ class Notebook:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(path.stem, path.suffix, read_text(path))
+        return cls(path.stem, path.suffix, read_text(path, max_bytes=MAX_BYTES))
 
     @cached_property
     def code_cells(self) -> list[tuple[str, list[str]]]:

@@ -18,7 +18,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from icl_companion.errors import InputError
-from icl_companion.runner.files import parse_yaml
+from icl_companion.runner.yaml_files import parse_yaml
 
 _RANGE = re.compile(r"in ([\[(])([-+.\de]+|-inf), ?([-+.\de]+|inf)([\])])")
 _SEEDS = "in [0, 4294967295]"

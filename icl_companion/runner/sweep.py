@@ -15,10 +15,10 @@ from icl_companion.runner import folders, summary
 from icl_companion.runner.batch import Outcome, console, run_tasks
 from icl_companion.runner.book import why_run
 from icl_companion.runner.execute import Executor, Settings, Task, execute
-from icl_companion.runner.files import read_mapping
 from icl_companion.runner.fingerprint import digest
 from icl_companion.runner.notebook import Job, Notebook
 from icl_companion.runner.sources import Sources, suggestion
+from icl_companion.runner.yaml_files import read_mapping
 
 MAX_POINTS = 10_000
 _KEYS = ("notebook", "profile", "parameters", "grid")

@@ -54,7 +54,7 @@ def _kernel_manager(sockets: str) -> type[AsyncKernelManager]:
 
         @property
         def kernel_spec(self) -> KernelSpec:
-            command = [sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+            command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
             return KernelSpec(argv=[*command, "--HistoryManager.enabled=False"], language="python")
 
     return ThisPython

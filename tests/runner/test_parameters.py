@@ -8,10 +8,10 @@ from papermill import inspect_notebook
 from small_book import REPOSITORY
 
 from icl_companion.errors import InputError
-from icl_companion.runner.files import read_mapping
 from icl_companion.runner.notebook import Notebook
 from icl_companion.runner.parameters import declared, with_values
 from icl_companion.runner.sources import Sources
+from icl_companion.runner.yaml_files import read_mapping
 
 CELL = """\
 # How many.
@@ -111,6 +111,7 @@ def test_a_bad_parameter_file_is_refused(tmp_path, text, message):
         read_mapping(tmp_path / "p.yml")
 
 
+@pytest.mark.filterwarnings("ignore:The specified file")  # papermill expects .ipynb
 @pytest.mark.parametrize("path", Sources(REPOSITORY).notebooks.values(), ids=lambda path: path.stem)
 def test_the_books_notebooks_declare_their_parameters_fully(path):
     notebook = Notebook.load(path)

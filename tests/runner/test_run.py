@@ -57,7 +57,7 @@ def test_a_failed_check_sets_the_status_only_under_strict(book):
         (["run", "alpah"], "Did you mean 'alpha'?"),
         (["list", "missing.py"], "no notebook file"),
         (["run", "beta", "-p", "n", "-1"], "n must be in [1, 100]"),
-        (["run", "beta", "-f", "missing.yml"], "cannot be read"),
+        (["run", "beta", "-f", "missing.yml"], "no file missing.yml"),
         (["run", "beta", "--out", "book"], "no part of a result"),
         (["run", "beta", "--out", "index.md/x"], "is a file"),
         (["run", "beta", "--out", "_build/results/beta"], "among a book's results"),

@@ -27,8 +27,8 @@ def test_mean_and_error_match_gaussian_quadrature(kind):
     weights = torch.outer(weights, weights).flatten() / (2 * math.pi)
     omega = torch.cartesian_prod(nodes, nodes).unsqueeze(1)
     values = estimate(getattr(features, f"{kind}_features"), omega)
-    assert weights @ values == pytest.approx(KERNEL, rel=1e-12)
-    error = weights @ (values - KERNEL) ** 2
+    assert (weights @ values).item() == pytest.approx(KERNEL, rel=1e-12)
+    error = (weights @ (values - KERNEL) ** 2).item()
     assert mean_squared_error(*PAIR, 3, kind) == pytest.approx(error / 3, rel=1e-10)
 
 

@@ -1,28 +1,14 @@
-"""Reads text and YAML files as people save them."""
+"""Reads YAML files as people save them."""
 
-import codecs
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from icl_companion.errors import InputError
+from icl_companion.textfiles import read_text
 
 MAX_YAML_BYTES = 1_000_000
-
-
-def read_text(path: Path) -> str:
-    """A file's text, from UTF-8, UTF-16 or Windows-1252, with plain newlines."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -51,9 +37,7 @@ def parse_yaml(text: str, origin: str) -> Any:
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """A YAML file of `name: value` lines."""
-    if path.is_file() and path.stat().st_size > MAX_YAML_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_YAML_BYTES:,} bytes.")
-    document = parse_yaml(read_text(path), str(path)) or {}
+    document = parse_yaml(read_text(path, max_bytes=MAX_YAML_BYTES), str(path)) or {}
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold `name: value` lines.")
     return document
