@@ -58,7 +58,6 @@ import textwrap
 import pandas as pd
 import torch
 from matplotlib import font_manager
-from matplotlib.ticker import PercentFormatter
 
 from icl_companion.models.assembly import read_prompt
 from icl_companion.models.diagnosis import diagnose, shift
@@ -74,6 +73,7 @@ record.source(model, lm.revision)
 # Or Jupyter would typeset whatever lies between two of your dollar signs.
 pd.options.display.html.use_mathjax = False
 pd.options.display.max_colwidth = 120
+pd.options.display.precision = 3
 TOLERANCE = 1e-4  # rounding in float32
 SHOWN = 20  # rows of the picture
 
@@ -125,12 +125,10 @@ record.value("shift_alone", shift(found.reading, found.alone))
 # | `loss_change` | nats a token that the loss gains without it; positive if it helps | exact |
 #
 # Unless you gave an `answer`, the loss is the query's own. The ranking saw the query, so a low loss
-# is then no evidence that the ranking is good. The first table has the chosen demonstrations, and
-# the second the whole pool.
+# is then no evidence that the ranking is good.
 
 # %%
 record.table("selected", chosen.drop(columns=["line", "position"]))
-record.table("ranking", found.table.drop(columns=["position", "share", "shift", "loss_change"]))
 start, *_, own = found.reading.shares.mean((0, 1))
 record.value("start_share", start)
 record.value("query_share", own)
@@ -139,6 +137,13 @@ record.value("effective_number", found.effective_number)
 record.value("best_aligned_shift", chosen["shift"].iloc[0])
 record.value("largest_shift", chosen["shift"].max())
 record.value("largest_shift_rank", chosen["rank"].iloc[chosen["shift"].argmax()])
+
+# %% [markdown]
+# The whole pool follows, with each demonstration's line in the file. A long table is shown only in
+# part, and stored in full.
+
+# %%
+record.table("ranking", found.table.drop(columns=["position", "share", "shift", "loss_change"]))
 
 # %% [markdown]
 # Your text goes into the picture as text. A character that the font lacks becomes a box.
@@ -152,9 +157,13 @@ def caption(rank: int, text: str, label: str | None) -> str:
         words = " ".join(words.split())
         return words if len(words) <= width else f"{words[: width - 1].rstrip()}…"
 
-    line = textwrap.fill(f"{rank}. {cut(text, 46)}" + (f" [{cut(label, 10)}]" if label else ""), 34)
+    line = textwrap.fill(f"{rank}. {cut(text, 50)}" + (f" [{cut(label, 10)}]" if label else ""), 34)
     drawable = (c == "\n" or (c.isprintable() and font.get_char_index(ord(c))) for c in line)
     return "".join(c if ok else "□" for c, ok in zip(line, drawable, strict=True))
+
+
+def percent(share: float, _position: int) -> str:
+    return f"{100 * share:g}%"
 
 
 top = chosen.head(SHOWN).astype({"position": int})
@@ -165,7 +174,7 @@ left.axvline(found.table["alignment"].median(), color=Colour.BASELINE, linestyle
 left.set(title="Alignment", xlabel="heuristic\n(dashes: pool's median)")
 middle.barh(top["rank"], top["share"], height=0.6, color=Colour.SECONDARY)
 middle.set(title="Attention", xlabel="share, mean\nover heads")
-middle.xaxis.set_major_formatter(PercentFormatter(1))
+middle.xaxis.set_major_formatter(percent)
 right.barh(top["rank"], top["shift"], height=0.6, color=Colour.MEASURED)
 right.set(title="Left out", xlabel="shift of the\nprediction")
 captions = list(map(caption, top["rank"], top["text"], labels))
@@ -173,7 +182,7 @@ left.set_yticks(top["rank"], captions, parse_math=False, fontsize=8)
 left.set_ylim(len(top) + 0.5, 0.5)
 left.margins(x=0.12)
 for ax in (left, middle, right):
-    ax.locator_params(axis="x", nbins=3)
+    ax.locator_params(axis="x", nbins=2 if ax is left else 3)
     ax.grid(axis="y", visible=False)
 if len(chosen) > SHOWN:
     figure.suptitle(f"The best {SHOWN} of the prompt's {len(chosen)} demonstrations")
@@ -209,12 +218,12 @@ left.axhline(shares.mean().mean(), color=Colour.BASELINE, linestyle="--", label=
 left.set(title="Attention by position", xlabel="position in the prompt", ylabel="mean share")
 left.set_ylim(bottom=0)
 left.locator_params(axis="x", integer=True, min_n_ticks=1)
-left.yaxis.set_major_formatter(PercentFormatter(1))
+left.yaxis.set_major_formatter(percent)
 left.legend(loc="lower left")
 right.plot(chosen["shift"], ["one left out"] * len(chosen), "o", color=Colour.MEASURED, alpha=0.7)
 right.plot(shuffles, ["shuffled"] * n_orders, "o", color=Colour.CONTROL, alpha=0.7)
 right.set(title="Two kinds of change", xlabel="shift of the prediction", ylim=(1.6, -0.6))
-right.update_datalim([(0, 0)])
+right.set_xlim(left=-0.005)
 record.figure(
     "order",
     figure,
@@ -226,13 +235,14 @@ record.figure(
 # %% [markdown]
 # ## Checks
 #
-# First the loss, against the code that the other experiments score their prompts with.
+# First the loss, against the code that the other experiments score their prompts with. It is a
+# difference of logits that run into the hundreds, so rounding gets ten times the room.
 
 # %%
 tokens, scored = found.prompt.tokens + found.prompt.answer, found.prompt.scored
 again = prompt_losses(lm, [tokens[1 : scored.start]], [tokens[scored.start : scored.stop]])
 difference = abs(again.item() - found.reading.loss)
-record.check("The loss equals that of a second implementation", difference, "<=", TOLERANCE)
+record.check("The loss equals that of a second implementation", difference, "<=", 10 * TOLERANCE)
 
 # %% [markdown]
 # Then the shares, which must be the weights of a mixture. A head's output is $1 - w$ times its

@@ -157,8 +157,8 @@ def _choose_columns(
             return found[0]
         if not (found or given or parameter == "column"):
             return ""
-        cause = f"there is no column {given!r}" if given else f"{parameter} must say which to use"
-        advice = " A table needs a header row." if header and not (given or found) else ""
+        cause = f"there is no column {given!r}" if given else f"set {parameter} to one of them"
+        advice = " If this is no header, add one." if header and not (given or found) else ""
         raise LineError(header or entries[0].line, f"the columns are {listed}; {cause}.{advice}")
 
     column = choose("column", column, _TEXTS, label_column)

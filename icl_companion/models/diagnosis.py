@@ -18,7 +18,6 @@ from icl_companion.models.selection import block_states, bm25_scores, cosine_sco
 from icl_companion.report.estimates import Estimate, mean
 
 MAX_POOL_TOKENS = 750_000  # their states fill 2.3 GB at the default model's width
-_INSTEAD = "The measure bm25 has no such limit."
 
 
 @dataclass(frozen=True)
@@ -153,8 +152,10 @@ def _alignment(
         where = f", on line {demonstration.line}," if demonstration.line else ""
         lm.require_fits(len(block) + 1, f"Demonstration {number}{where}")
     if (total := sum(map(len, blocks))) > MAX_POOL_TOKENS:
-        limit = f"{MAX_POOL_TOKENS:,}"
-        raise InputError(f"The pool is {total:,} tokens, and the limit is {limit}. {_INSTEAD}")
+        raise InputError(
+            f"The pool is {total:,} tokens, and the limit is {MAX_POOL_TOKENS:,}. "
+            "The measure bm25 has no such limit."
+        )
     *states, asked = block_states(lm, [*blocks, lm.encode(query)])
     return (-mmd_scores(states, [asked]) if measure == "mmd" else cosine_scores(states, [asked]))[0]
 

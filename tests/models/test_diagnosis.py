@@ -6,6 +6,7 @@ import torch
 from icl_companion.errors import InputError
 from icl_companion.models import diagnosis
 from icl_companion.models.diagnosis import diagnose, effective_number
+from icl_companion.theory.stability import leave_one_block_out
 
 POOL = [("red fox", "a"), ("42 + 17", "b"), ("café <|endoftext|>", "c"), ("the red hen", "a")]
 QUERY = "the red hen"
@@ -120,6 +121,15 @@ def test_refusals_come_before_the_model_runs(tiny_model, monkeypatch, pool, opti
     monkeypatch.setattr(tiny_model.network.base_model, "forward", None)
     with pytest.raises(InputError, match=message):
         diagnose(pool, **{"query": "q", "model": tiny_model} | options)
+
+
+def test_the_chapters_share_bound_is_attained_by_opposite_values():
+    q, k = torch.ones(1), torch.tensor([[0.7], [-0.2], [1.1]])
+    v = torch.tensor([[3.0], [-3.0], [-3.0]])
+    shares = (k @ q).softmax(0)
+    moved = (leave_one_block_out(q, k, v, 1) - shares @ v).abs()[:, 0]
+    assert moved[0].item() == close(2 * 3 * shares[0].item())
+    assert (moved[1:] < 2 * 3 * shares[1:]).all()
 
 
 def test_effective_number():
