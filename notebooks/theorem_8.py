@@ -139,7 +139,8 @@ figure, (left, right) = new_figure(2, sharex=True)
 styles = ("o-", Colour.MEASURED), ("s--", Colour.ALTERNATIVE)
 for mask, (line, colour) in zip(MASKS, styles, strict=True):
     part = summary[summary["mask"] == mask]
-    left.semilogy(part["depth"], part["worst_error"], line, color=colour, label=f"{mask} mask")
+    errors_drawn = part["worst_error"].clip(lower=1e-17)  # 0 has no place on a log axis
+    left.semilogy(part["depth"], errors_drawn, line, color=colour, label=f"{mask} mask")
     right.plot(part["depth"], part["least_response"], line, color=colour)
 left.axhline(TOLERANCE, color=Colour.INK, linestyle=":", label="tolerance of the check")
 left.set(title="Pipeline against Transformer", xlabel="depth", ylabel="worst relative error")
