@@ -36,6 +36,7 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.axes import Axes
+from matplotlib.ticker import NullLocator
 from torch import Tensor
 
 from icl_companion.errors import InputError
@@ -131,7 +132,7 @@ def draw(ax: Axes, rows: pd.DataFrame, x: str) -> None:
     ax.plot(rows[x], rows["worst_pair"], "^", color=Colour.ALTERNATIVE, label="worst pair")
     plot_estimates(ax, rows[x], list(rows["random"]), label="random prompts")
     ax.set_yscale("log")
-    ax.tick_params(axis="y", which="minor", left=False)
+    ax.yaxis.set_minor_locator(NullLocator())
 
 
 def with_intervals(rows: pd.DataFrame, column: str = "random") -> pd.DataFrame:

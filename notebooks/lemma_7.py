@@ -85,6 +85,8 @@ norms, lengths = sorted({*norms, norm_bound}), sorted(set(lengths))
 counts = [2**power for power in range(4, most_features.bit_length())]
 if len(lengths) < 2:
     raise InputError("lengths needs two different numbers, to fit a slope.")
+if len(norms) < 2:
+    raise InputError("norms needs a number other than norm_bound, to draw a curve.")
 require_memory(
     4 * max(n_features, most_features) * (dim + 512)
     + 4 * (n_tokens**2 + lengths[-1] * dim + tail_trials),
