@@ -212,7 +212,9 @@ record.value("first_proved", min(proved["M_K"], default=math.inf))
 record.check("Small keys exceed the printed constant", excess.max(), ">", 1)
 margin = max(proved["worst"] / proved["printed"], default=math.inf)
 record.check("The printed constant holds where Lφ r is at least B", margin, "<=", 1 + ROUNDING)
-record.check("The repaired constant holds for every M_K", tightness.max(), "<=", 1 + ROUNDING)
+record.check(
+    "The repaired constant holds for keys of every size", tightness.max(), "<=", 1 + ROUNDING
+)
 record.check("The search comes within 5% of the repaired constant", tightness.max(), ">=", 0.95)
 
 # %% [markdown]
