@@ -1,0 +1,8 @@
+# The whole bound of Theorem 10 against depth, for a gentle and a steep FFN.
+notebook: theorem_10
+profile: quick
+parameters:
+  n_features: 1e6
+grid:
+  depth: [1, 2, 4]
+  gain: [1, 4]
