@@ -232,6 +232,7 @@ for ax, (name, bounds, title, xlabel) in zip(axes, panels, strict=True):
     ax.loglog(curves[name][0], bounds, color=Colour.BOUND, label="term of the bound")
     plot_estimates(ax, *curves[name], fmt="o-", label="measured")
     ax.set(title=title, xlabel=xlabel)
+    ax.minorticks_off()
 plot_estimates(
     axes[1], *curves["shift"], fmt="s--", color=Colour.CONTROL, label="deviation + shift"
 )
@@ -302,6 +303,8 @@ for (top, bottom), slope_ffn in zip(axes.T, depth_gains, strict=True):
     top.set_title(f"$L_T$ = {stack[0].lipschitz:.3g}")
     bottom.set_xlabel("depth $N_L$")
     bottom.locator_params(axis="x", integer=True)
+    top.minorticks_off()
+    bottom.minorticks_off()
 axes[0, 0].set_ylabel("replacement effect")
 axes[1, 0].set_ylabel("kernel error")
 figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
