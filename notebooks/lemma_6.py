@@ -93,7 +93,7 @@ def random_scores(s: float, n: int) -> Tensor:
 # %% [markdown]
 # In a *random prompt* a value is the sign of its score, so that the weights matter. The *worst
 # pair* is the worst prompt of two tokens with opposite values, found by a search over both scores.
-# If the polynomial has a root in $[-s, s]$, the chapter shows that the worst error is infinite.
+# If the polynomial has a root in $[-s, s]$, the normaliser can vanish, and we record infinity.
 
 # %%
 OPPOSITE = torch.tensor([1.0, -1.0], dtype=torch.float64)
