@@ -31,7 +31,7 @@ short_blocks: int = 6  # in [1, 4096]; quick 3
 # Numbers of random features to try, M.
 feature_counts: list[int] = [16, 64, 256, 1024, 4096]  # in [1, 1e6]; quick [16, 128, 1024]
 # Independent prompts.
-prompts: int = 32  # in [2, 1e5]; quick 4
+prompts: int = 20  # in [2, 1e5]; quick 4
 
 # %%
 import math
@@ -217,7 +217,7 @@ def log_axis(ax: Axes) -> None:
     ax.set_yscale("log")
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=12))
     ax.yaxis.set_major_formatter("{x:g}")
-    ax.yaxis.set_minor_formatter("")
+    ax.set_yticks([], minor=True)
 
 
 def plot_typical(ax: Axes, x: list[int], log_y: Tensor, label: str, **style: Any) -> pd.DataFrame:
@@ -389,6 +389,7 @@ for ax, key, colour in zip(axes, ["local", "full"], [Colour.MEASURED, Colour.CON
     ax.loglog(shown["bound"], shown[key], "o", color=colour, markersize=2.5, alpha=0.6)
     ax.plot([1e-6, 2], [1e-6, 2], color=Colour.BOUND, label="the bound")
     ax.set(title=f"The {key} effect", xlabel="$2w$, twice the block's share")
+    ax.minorticks_off()
 axes[0].set_ylabel("change of output ÷ $C$")
 axes[0].legend(loc="upper left")
 record.figure(
@@ -636,8 +637,7 @@ left.locator_params(axis="x", integer=True)
 figure.legend(loc="outside upper center", ncols=3)
 tables.append(plot_heads(right, by_head.mean(0), "relative growth, by head", **STYLES[1]))
 right.axhline(1, color=Colour.BASELINE, linestyle="--")
-right.set(title="Every head's output", ylabel="relative growth")
-log_axis(right)
+right.set(title="Every head's output", ylabel="relative growth", ylim=(0, None))
 record.figure(
     "depth",
     figure,
@@ -670,7 +670,7 @@ ends = [block_share_bound(most_blocks, max(s, 0)) for s in (score_bound.low, sco
 verdicts = [
     (
         "Scores are small enough to cap a block's share below 1/2 (Assumption 1)",
-        f"s = {score_bound.value:.1f}, so the cap is {a_priori:.3f} at N = {most_blocks}",
+        f"s = {score_bound.value:.1f}, so the cap is {a_priori:.4f} at N = {most_blocks}",
         verdict(ends[1] < 0.5, ends[0] >= 0.5),
     ),
     rate("D grows like N (Assumption 2, Lemma 4)", typical(held), 1),

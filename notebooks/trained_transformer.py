@@ -238,6 +238,7 @@ ax.axvline(train_length, color=Colour.BASELINE, linewidth=0.8)
 ax.annotate(" training length", (train_length, 0.03), xycoords=("data", "axes fraction"), size=9)
 ax.set(xscale="log", yscale="log", xlabel="demonstrations $N$", ylabel="excess log loss (nats)")
 ax.set_title("On new chains")
+ax.minorticks_off()
 figure.legend(loc="outside upper center", ncols=4)
 training = pd.DataFrame({"series": "training loss", "at": curve.index, "value": curve.round(5)})
 record.figure(
@@ -371,7 +372,8 @@ for ax, (name, table) in zip(axes.flat, by_process.groupby("process", sort=False
     label = "certificate" if name in chain_names else "certificate, unproved"
     shown = [label, "best constant", "Transformer", "true law"]
     plotted.append(draw(ax, table.rename(columns={"certificate": label}), shown).assign(panel=name))
-    ax.set(title=name, xscale="log", ylim=(0, 1.04))
+    ax.set(title=name, xscale="log", ylim=(0, 1.04), yticks=[0, 0.5, 1])
+    ax.minorticks_off()
     handles |= {handle.get_label(): handle for handle in ax.containers}
 figure.supxlabel("demonstrations $N$", size=10)
 figure.supylabel("exact error", size=10)
@@ -439,6 +441,7 @@ figure, ax = new_figure(height=3.0)
 plotted = draw(ax, by_count, list(series))
 ax.set(xscale="log", xlabel="mean number of aligned demonstrations, $m$", ylabel="exact error")
 ax.set_ylim(0, 1.04)
+ax.minorticks_off()
 figure.legend(loc="outside upper center", ncols=4)
 record.figure(
     "aligned_count",
@@ -564,6 +567,7 @@ right.legend(handles=right.plot(feature_counts, guide, ":", color=Colour.INK, la
 left.set(title="Risk", ylabel="excess log loss (nats)", xscale="log", ylim=(0, None))
 right.set(title="Distance from softmax's prediction", ylabel="total variation", yscale="log")
 right.yaxis.set_minor_formatter("")
+right.set_xticks([], minor=True)
 figure.supxlabel("random features $M$", size=10)
 record.figure(
     "features",
