@@ -252,13 +252,13 @@ record.table("forms", size_means[forms].rename_axis("N = M").reset_index())
 
 # %%
 def stack(ax: Axes, means: pd.DataFrame, ticks: list[str]) -> None:
-    colours = [Colour.SECONDARY, Colour.ALTERNATIVE, Colour.BOUND, Colour.BOUND]
+    colours = [Colour.MEASURED, Colour.ALTERNATIVE, Colour.BOUND, Colour.BOUND]
     labels = ["observed loss", "discrepancy", "stability term", "kernel term"]
     place, below = range(len(means)), means[TERMS].cumsum(axis=1) - means[TERMS]
     for term, colour, label in zip(TERMS, colours, labels, strict=True):
         alpha = 0.35 if term == "kernel" else 1.0
         ax.bar(place, means[term], 0.6, below[term], color=colour, label=label, alpha=alpha, lw=0)
-    ax.plot(place, means["risk"], "D", color=Colour.INK, label="exact risk")
+    ax.plot(place, means["risk"], "D", color=Colour.INK, mec=Colour.PAPER, ms=6, label="exact risk")
     constant = means["best constant"].mean()
     ax.axhline(constant, color=Colour.BASELINE, linestyle="--", label="best constant predictor")
     ax.axhline(1, color=Colour.INK, linestyle=":", label=r"$L_{\max}$")
