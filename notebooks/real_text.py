@@ -47,7 +47,6 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.axes import Axes
-from scipy import stats
 from torch import Tensor
 
 from icl_companion.errors import InputError
@@ -152,7 +151,7 @@ count, kept = groups * queries_per_source, []
 for name in asked:
     fresh = [b for b in draw(sources[name][1::2], 2 * count + 8) if not runs_of_eight(b) & seen]
     if len(fresh) < count:
-        raise InputError(f"Most queries from {name} repeat a demonstration. Lower groups.")
+        raise InputError(f"Most queries from {name} repeat a demonstration. Choose smaller sizes.")
     kept += fresh[:count]
 queries = torch.stack(kept)
 source_of = np.repeat(asked, count)
@@ -405,8 +404,8 @@ for method in apart:
 for method in ("cosine", "BM25"):
     lead = rho["all sources", "MMD"] - rho["all sources", method]
     record.value(f"rho_mmd_minus_{method.lower()}", paired(lead))
-pooled = stats.spearmanr(apart["MMD"].to_numpy().ravel(), by_source.to_numpy().ravel())
-record.value("rho_pooled", pooled.statistic, samples=by_source.size)
+in_one_row = [pd.DataFrame(z.to_numpy().reshape(1, -1)) for z in (apart["MMD"], by_source)]
+record.value("rho_pooled", spearman(*in_one_row)[0], samples=by_source.size)
 
 # Under random ranks, one query's correlation over k prompts has variance 1 / (k - 1), exactly.
 record.check(
