@@ -52,7 +52,7 @@ sphinx:
           Var: '\operatorname{Var}'
           TV: '\operatorname{TV}'
           FFN: '\operatorname{FFN}'
-          disc: '\operatorname{disc}'
-          emp: '\operatorname{emp}'
+          disc: '\mathrm{disc}'
+          emp: '\mathrm{emp}'
           norm: ['\lVert #1 \rVert', 1]
           abs: ['\lvert #1 \rvert', 1]

@@ -4,7 +4,6 @@ dependencies:
   - python=3.11
   - pytorch-cpu>=2.6
   - jupyter-book=1.0.4.post1
-  - filelock
   - ipykernel
   - jupytext
   - matplotlib-base

@@ -105,7 +105,7 @@ def run(
     threads: Annotated[int, typer.Option(min=1, help="Threads for torch.")] = 1,
     cell_timeout: CellTimeout = CELL_TIMEOUT,
 ) -> None:
-    """Run one notebook into a result folder, and print its checks."""
+    """Run one notebook into a result folder, and print its values and checks."""
     overrides = read_mapping(file) if file else {}
     overrides |= {pair[0]: pair[1] for pair in parameter or []}
     job = Notebook.load(Sources.find().notebook(notebook)).job(profile, overrides)
@@ -118,6 +118,9 @@ def run(
     [outcome] = run_tasks([Task(job, out, label=stem)], Settings(offline, cell_timeout, threads), 1)
     if isinstance(outcome, CompanionError):
         raise outcome
+    for name, recorded in outcome.values.items():
+        value = recorded.value
+        console.print(f"  {name} = {f'{value:.4g}' if isinstance(value, float) else repr(value)}")
     for check in outcome.checks:
         comparison = f"{check.measured:.4g} {check.relation} {check.threshold:.4g}"
         console.print(f"  {'passed' if check.passed else 'FAILED'}  {check.name}: {comparison}")

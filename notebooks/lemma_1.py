@@ -218,7 +218,7 @@ record.figure(
     figure,
     summary,
     alt="Left: against the layer with the same random features, the error is at rounding level "
-    "for every number of features. Right: against the softmax layer the error starts near that "
+    "for every number of features. Right: against the softmax layer the error starts above that "
     "of uniform attention and falls as features are added.",
 )
 

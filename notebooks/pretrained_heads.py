@@ -291,9 +291,9 @@ for label, weights, style in [
     plot_estimates(right, range(1, n_layers + 1), by_layer, label=label, **style)
     rows += [(label, f"layer {i + 1}", estimate) for i, estimate in enumerate(by_layer)]
 right.set(title="By source", xlabel="layer", ylabel="mean weight")
-right.set_ylim(0, None)
+right.set_ylim(0, 1.25 * right.get_ylim()[1])  # room for the legend
 right.locator_params(axis="x", integer=True)
-right.legend(loc="lower right")
+right.legend(loc="upper left")
 record.figure(
     "averages",
     figure,

@@ -31,7 +31,7 @@ train_length: int = 128  # in [2, 4096]; quick 48
 # Lengths of test prompts, N.
 lengths: list[int] = [4, 16, 64, 256, 1024, 4096]  # in [2, 1e6]; quick [4, 32, 1024]
 # Test prompts at each point.
-prompts: int = 512  # in [8, 1e5]; quick 96
+prompts: int = 512  # in [8, 1e5]; quick 160
 # Length of the prompts whose alignment is varied.
 aligned_length: int = 1024  # in [2, 1e6]
 # Numbers of random features to try, M.

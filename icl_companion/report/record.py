@@ -87,6 +87,7 @@ class Record:
 
     def source(self, name: str, identity: str) -> None:
         """Note in the provenance what an input was: a model's revision, a corpus's hash."""
+        name = Path(name).name if Path(name).is_absolute() else name  # no home folder in a result
         self.results.provenance.setdefault("sources", {})[name] = identity
         self._save()
 

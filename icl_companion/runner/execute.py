@@ -6,13 +6,14 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from icl_companion import results
 from icl_companion.errors import CompanionError, InputError, ModelUnavailableError
@@ -102,7 +103,12 @@ def execute(
     # Taken first: an edit made during the run must leave this result stale.
     depends_on = fingerprint.fingerprint(job, settings.directory)
     started = time.monotonic()
-    answer = _ask_worker(job, folder, settings, workers, on_progress)
+    with tempfile.TemporaryFile() as log:
+        answer = _ask_worker(job, folder, settings, workers, on_progress, log)
+        if "failure" not in answer:
+            log.seek(0)
+            last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise CompanionError(f"The process for {job.notebook.stem} ended early. {last_words}")
     if answer["failure"]:
         raise _explain(job.notebook.stem, answer["cell"], *answer["failure"])
 
@@ -132,6 +138,7 @@ def _ask_worker(
     settings: Settings,
     workers: Workers,
     on_progress: OnProgress,
+    log: IO[bytes],
 ) -> dict[str, Any]:
     request = {
         "text": job.notebook.text,
@@ -144,7 +151,7 @@ def _ask_worker(
         [sys.executable, "-P", "-m", "icl_companion.runner.worker"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
+        stderr=log,
         cwd=settings.directory,
         env=_environment(folder, settings),
         encoding="utf-8",
@@ -168,8 +175,6 @@ def _ask_worker(
         worker.wait()
         worker.stdout.close()
         workers.running.discard(worker)
-    if "failure" not in answer:
-        raise CompanionError(f"{job.notebook.stem}: its process ended before the notebook did.")
     return answer
 
 

@@ -55,6 +55,8 @@ def locked(path: Path, on_wait: Callable[[], object] = lambda: None) -> Iterator
     try:
         yield
     finally:
+        with suppress(OSError):  # safe while held: a waiter sees that its file is gone, and retries
+            path.unlink()
         lock.release()
 
 

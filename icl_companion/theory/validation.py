@@ -19,8 +19,8 @@ def require(condition: bool | Tensor, message: str) -> None:
 def require_finite(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.numel():  # the extremes carry any NaN, without a mask as large as the input
-            extremes = torch.stack(torch.aminmax(tensor.detach()))
-            require(extremes.isfinite(), f"{name} must be finite, but holds NaN or infinity")
+            finite = all(map(math.isfinite, torch.aminmax(tensor.detach())))
+            require(finite, f"{name} must be finite, but holds NaN or infinity")
 
 
 def require_positive(**numbers: float) -> None:
