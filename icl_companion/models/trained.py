@@ -37,7 +37,7 @@ class ChainPrior:
         # Gamma(a) = Gamma(a + 1) U^(1/a), taken in logarithms because a small a underflows.
         gamma = torch.from_numpy(special.gammaincinv(self.concentration + 1, u.numpy()))
         logs = gamma.log() + v.log() / self.concentration
-        return logs.unflatten(-1, (self.n_states, self.n_states)).softmax(-1)
+        return torch.softmax(logs.unflatten(-1, (self.n_states, self.n_states)), dim=-1)
 
     def posterior_mean(self, states: Int[Tensor, "*batch blocks"]) -> Float[Tensor, "*batch kinds"]:
         """The Bayes prediction: what followed the last state before, plus the prior's counts."""
