@@ -17,6 +17,7 @@ from torch import Tensor
 from icl_companion.errors import InputError
 
 _SENTENCE_START = re.compile(r"(?<=[a-z][.?!] )(?=[A-Z])")
+_TRANSCRIBERS_NOTE = re.compile(r"\[(laughter|applause|inaudible|see app note\.?)\]", re.IGNORECASE)
 _CHARACTERS_PER_TOKEN = 12  # more than any tokenizer takes, on average
 
 
@@ -48,7 +49,8 @@ def load_corpus(name: str) -> tuple[Document, ...]:
 
 
 def _tidy(text: str) -> str:
-    """One space between words, and no editors' brackets around supplied ones."""
+    """One space between words, no transcribers' notes, and no brackets around supplied words."""
+    text = _TRANSCRIBERS_NOTE.sub("", text)
     return " ".join(text.replace("[", "").replace("]", "").split())
 
 
