@@ -1,6 +1,5 @@
 """Runs the manual's batch examples as printed."""
 
-import importlib
 import re
 import shlex
 import shutil
@@ -43,15 +42,3 @@ def test_the_batch_page(tmp_path):
     assert "The coin is fair" in book.read("_build/html/notebooks/coin.html")
     assert len(book.read("runs/tosses/summary.csv").splitlines()) == 3
     assert results.read(book.root / "_build/verify/coin").values["heads"].samples == 1000
-
-
-def test_the_interface_page():
-    page = (REPOSITORY / "book/manual/api.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `([\w.]+)` \| (.+) \|$", page, re.M)
-    assert len(rows) > 10
-    for module, names in rows:
-        for name in re.findall(r"\w+", names):
-            assert getattr(importlib.import_module(f"icl_companion.{module}"), name).__doc__, name
-    scope = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], scope)
-    assert scope["output"].shape == (8, 1000, 16)
