@@ -454,7 +454,7 @@ drift = kernels[kernels["process"] == "linear drift"]
 record.value("drift_disc", drift["disc"].iloc[0])
 record.value("widest_mmd", drift["mmd"].iloc[-1])
 slack = (kernels["bound"] - kernels["disc"]).min()
-record.check("B times the MMD is at least disc, at every width", slack, ">=", -ROUNDING)
+record.check("With its factor the MMD is at least disc, at every width", slack, ">=", -ROUNDING)
 record.check("The MMD alone is not", (drift["mmd"] / drift["disc"]).min(), "<", 1)
 blind = drift["inputs_only"].max()
 record.check("A kernel on the inputs alone sees no drift", blind, "<=", math.sqrt(ROUNDING))
@@ -463,7 +463,9 @@ record.check("A kernel on the inputs alone sees no drift", blind, "<=", math.sqr
 figure, axes = new_figure(2, height=3.1)
 for ax, name in zip(axes, limits, strict=True):
     part = kernels[kernels["process"] == name]
-    ax.plot(bandwidths, part["bound"], "^-", color=Colour.BOUND, label=r"$B$ times MMD")
+    ax.plot(
+        bandwidths, part["bound"], "^-", color=Colour.BOUND, label=r"$B_{\mathcal{F}}$ times MMD"
+    )
     ax.plot(bandwidths, part["disc"], color=Colour.INK, label="exact discrepancy")
     ax.plot(bandwidths, part["mmd"], "o-", color=Colour.MEASURED, label="MMD alone")
     ax.plot(bandwidths, part["inputs_only"], "x:", color=Colour.CONTROL, label="MMD of inputs only")

@@ -112,7 +112,7 @@ def search(objective: Callable[[Tensor], Tensor], *shape: int) -> Tensor:
 # %% [markdown]
 # ## The constants of the feature map
 #
-# We draw the directions once. The chapter's $B$ and $L_\phi$ must lie above the largest
+# We draw the directions once. The chapter's $B_\phi$ and $L_\phi$ must lie above the largest
 # $\|\phi(k)\|$ and the steepest slope of $\phi$ that the search finds among keys of length up to
 # $M_K$. A slope is measured along the chord between two keys.
 
@@ -136,12 +136,12 @@ for m_k in key_bounds:
     largest = size(search(partial(size, m_k=m_k), 1, dim), m_k).item()
     steepest = steepness(search(partial(steepness, m_k=m_k), 2, dim), m_k).item()
     rows.append((m_k, largest, feature_bound(omega, m_k), steepest, feature_lipschitz(omega, m_k)))
-features = pd.DataFrame(rows, columns=["key bound", "size found", "B", "slope found", "Lφ"])
+features = pd.DataFrame(rows, columns=["key bound", "size found", "Bφ", "slope found", "Lφ"])
 record.table("features", features)
 ratios = pd.concat(
-    [features["size found"] / features["B"], features["slope found"] / features["Lφ"]]
+    [features["size found"] / features["Bφ"], features["slope found"] / features["Lφ"]]
 )
-record.check("The search exceeds neither B nor Lφ", ratios.max(), "<=", 1 + ROUNDING)
+record.check("The search exceeds neither Bφ nor Lφ", ratios.max(), "<=", 1 + ROUNDING)
 
 # %% [markdown]
 # ## The printed constant and the repaired one
@@ -211,7 +211,7 @@ record.value("last_exceeded", max(token["M_K"][excess > 1], default=0.0))
 record.value("first_proved", min(proved["M_K"], default=math.inf))
 record.check("Small keys exceed the printed constant", excess.max(), ">", 1)
 margin = max(proved["worst"] / proved["printed"], default=math.inf)
-record.check("The printed constant holds where Lφ r is at least B", margin, "<=", 1 + ROUNDING)
+record.check("The printed constant holds where Lφ r is at least Bφ", margin, "<=", 1 + ROUNDING)
 record.check(
     "The repaired constant holds for keys of every size", tightness.max(), "<=", 1 + ROUNDING
 )

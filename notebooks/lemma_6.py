@@ -163,7 +163,7 @@ for m, place in [(1, (1.3, 1.4)), (2, (-2.8, 2.5)), (3, (-3.1, -0.9))]:
 left.axhline(0, color=Colour.INK, linewidth=0.6)
 left.set(title="The kernel", xlabel="score $x$", ylabel="weight before normalising")
 draw(right, by_order, "order")
-right.set(title="The output", xlabel="order $m$", ylabel="error")
+right.set(title="The output", xlabel="order $J$", ylabel="error")
 right.locator_params(axis="x", integer=True)
 figure.legend(loc="outside upper center", ncols=3)
 record.figure(
@@ -203,7 +203,7 @@ record.figure(
 )
 
 # %% [markdown]
-# For small $s$ the error should go as $s^{m+1}$, and at an even order the worst pair should attain
+# For small $s$ the error should go as $s^{J+1}$, and at an even order the worst pair should attain
 # the bound.
 
 # %%

@@ -491,7 +491,7 @@ record.figure(
 
 # %% [markdown]
 # The heart of Lemma 7b is that the largest relative error of the kernel over $|z| \le 2r$ has an
-# RMS of at most $S/\sqrt M$. In two dimensions we can search the disc on a grid.
+# RMS of at most $S_\phi/\sqrt M$. In two dimensions we can search the disc on a grid.
 
 # %%
 angles = torch.arange(32).to(SIGNS) * math.pi / 16
@@ -509,7 +509,7 @@ record.value("series_share_large", shares[-1])
 record.value("series_plane", hermite_series(0.5, 2))
 record.value("series_head", hermite_series(1, 64))
 record.check(
-    "The kernel's largest relative error is within S/√M: the largest ratio, less sampling error",
+    "The kernel's largest relative error is within Sφ/√M: the largest ratio, less sampling error",
     max(share.value - z_threshold(len(radii)) * share.standard_error for share in shares),
     "<=",
     1,

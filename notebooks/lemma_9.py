@@ -89,9 +89,9 @@ def geometric_sums(lipschitz: float) -> Tensor:
 # %% [markdown]
 # ## A stack whose constant we know
 #
-# There are two tokens $(\sigma, u)$, with signs $\sigma = \pm 1$. Query and key are $\sigma/2$, and
+# There are two tokens $(a, u)$, with signs $a = \pm 1$. Query and key are $a/2$, and
 # the value is the token. The FFN restores the sign with a steep clip, and sets $u$ to
-# $h_\sigma + L_T h_u$. As long as the signs survive, the attention weights stay the same, and the
+# $h_a + L_T h_u$. As long as the signs survive, the attention weights stay the same, and the
 # layer is exactly $L_T$-Lipschitz.
 
 
@@ -260,8 +260,9 @@ record.check("Eq. 13 holds with a constant certified on the ball", max(exceeded)
 # %% [markdown]
 # ## Two ways to get the constant wrong
 #
-# First we take a Jacobian for a certificate. The layer $x \mapsto 2\,\mathrm{ReLU}(x - \epsilon/2)$
-# keeps a token at 0, where it is flat. We add an error $\epsilon$ after every layer.
+# First we take a Jacobian for a certificate. The layer
+# $x \mapsto 2\,\mathrm{ReLU}(x - \epsilon_{\text{kernel}}/2)$ keeps a token at 0, where it is flat.
+# We add an error $\epsilon_{\text{kernel}}$ after every layer.
 
 # %%
 EPSILON = 1e-3

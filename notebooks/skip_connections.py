@@ -118,7 +118,7 @@ def directions(count: int) -> Tensor:
 
 
 # %% [markdown]
-# With one draw of features for all layers, each layer makes the same error $\epsilon$. We know it
+# With one draw of features for all layers, each layer makes the same error. We know it
 # in closed form, $|\sum \sinh \omega / \sum \cosh \omega|$, and use it as the unit.
 
 # %%
