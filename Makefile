@@ -16,8 +16,9 @@ test: .venv/installed
 	$(VENV)/ruff format --check .
 	$(VENV)/mypy
 	$(VENV)/lint-imports
-	$(VENV)/pytest --numprocesses 2
+	$(VENV)/pytest --numprocesses 2 --ignore tests/browser
 	$(VENV)/icl-companion build --profile quick $(if $(CI),--no-fallback) $(FLAGS)
+	ICL_SITE=_build/quick/html $(VENV)/pytest --numprocesses 2 tests/browser
 
 read: .venv-read/installed
 	.venv-read/$(BIN)/icl-companion build --published $(FLAGS)

@@ -5,6 +5,11 @@ only_build_toc_files: false
 execute:
   execute_notebooks: "off"  # papermill runs them; the extension swaps the executed ones in
 bibtex_bibfiles: [book/references.bib]
+# Name the book's repository, and each notebook's download gains a set-up cell for Colab:
+# repository: {url: "https://example.org/you/icl-companion", branch: main}
+latex:
+  latex_engine: xelatex
+  latex_documents: {targetname: book.tex}
 parse:
   myst_enable_extensions: [amsmath, colon_fence, deflist, dollarmath]
 sphinx:
@@ -43,6 +48,27 @@ sphinx:
       home_page_in_toc: true
       use_download_button: false
       search_bar_text: Search this book
+    latex_use_xindy: false
+    latex_domain_indices: false
+    latex_toplevel_sectioning: chapter
+    latex_elements:
+      papersize: a4paper
+      extraclassoptions: openany,oneside
+      figure_align: H
+      makeindex: ""
+      printindex: ""
+      fvset: '\fvset{fontsize=\scriptsize}'
+      preamble: |  # the same macros as MathJax has below
+        \newcommand{\E}{\mathbb{E}}
+        \AtBeginDocument{\renewcommand{\P}{\mathbb{P}}}
+        \newcommand{\R}{\mathbb{R}}
+        \newcommand{\Var}{\operatorname{Var}}
+        \newcommand{\TV}{\operatorname{TV}}
+        \newcommand{\FFN}{\operatorname{FFN}}
+        \newcommand{\disc}{\mathrm{disc}}
+        \newcommand{\emp}{\mathrm{emp}}
+        \newcommand{\norm}[1]{\lVert #1 \rVert}
+        \newcommand{\abs}[1]{\lvert #1 \rvert}
     mathjax3_config:
       tex:
         macros:

@@ -1,6 +1,11 @@
 format: jb-book
 root: index
 parts:
+  - caption: In five minutes
+    chapters:
+      - file: book/explore
+        sections:
+          - file: notebooks/explore
   - caption: The dual model
     chapters:
       - file: book/dual_model/setting
@@ -73,6 +78,14 @@ parts:
       - file: book/experiments/your_prompt
         sections:
           - file: notebooks/your_prompt
+  - caption: Back matter
+    chapters:
+      - file: book/appendix/probability
+      - file: book/appendix/notation
+      - file: book/appendix/differences
+      - file: book/appendix/open_questions
+      - file: book/appendix/this_build
+      - file: book/appendix/references
   - caption: Manual
     chapters:
       - file: book/manual/install
@@ -80,5 +93,5 @@ parts:
       - file: book/manual/batch
       - file: book/manual/results
       - file: book/manual/api
+      - file: book/manual/own_process
       - file: book/manual/performance
-      - file: book/manual/references

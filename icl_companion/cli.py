@@ -52,19 +52,22 @@ def build(
     ] = False,
     offline: Offline = False,
     force: Annotated[bool, typer.Option("--force", help="Rerun every notebook.")] = False,
+    pdf: Annotated[bool, typer.Option("--pdf", help="Also write book.pdf; needs TeX.")] = False,
     fallback: Annotated[
         bool, typer.Option(help="Show published results where a model cannot be had.")
     ] = True,
     cell_timeout: CellTimeout = CELL_TIMEOUT,
 ) -> None:
     """Run the notebooks whose results are stale, and write the HTML book."""
-    from icl_companion.rendering import site
+    from icl_companion.rendering import printing, site
 
     if published and (force or profile is Profile.QUICK):
         raise InputError("--published runs nothing, so it takes neither --force nor a profile.")
     sources = Sources.find()
     out = out or Path("_build/quick" if profile is Profile.QUICK else "_build")
     site.require_buildable(sources, out)
+    if pdf:
+        printing.require_tex()
     with folders.locked(out / ".lock", lambda: console.print(f"Waiting for a build in {out}")):
         if published:
             plan = Plan(published=dict.fromkeys(sources.notebooks, ""))
@@ -74,6 +77,9 @@ def build(
         plan.write(out)
         console.print("Writing the pages")
         changed = site.render(sources, out)
+        if pdf:
+            console.print("Typesetting")
+            console.print(f"The PDF is ready: {printing.typeset(sources, out)}")
     for stem, cause in plan.published.items():
         if cause:
             console.print(f"The pages of {stem} show the published results. {cause}")

@@ -10,15 +10,15 @@ from sphinx.application import Sphinx
 from sphinx.environment import BuildEnvironment
 from sphinx.errors import SphinxError
 
-from icl_companion.rendering import markup
-from icl_companion.rendering.notebook_pages import notebook_page
+from icl_companion.rendering import figures, markup, overview
+from icl_companion.rendering.notebook_pages import notebook_listing, notebook_page, write_downloads
 from icl_companion.rendering.numbering import number_exercises_by_page, use_paper_numbers
 from icl_companion.rendering.session import Session, session
 from icl_companion.rendering.site import STAMP_NAME
 from icl_companion.rendering.store import Store
 from icl_companion.runner.sources import Sources
 
-_ROLES = ("value", "interval", "samples", "param")
+_ROLES = ("value", "interval", "samples", "param", "checks")
 _QUICK_NOTICE = (
     "This is the quick profile: a smoke test at small sizes. Its numbers and figures are not "
     "the book's, and may not support the text."
@@ -45,8 +45,13 @@ def _reread_everything(app: Sphinx, env: BuildEnvironment, *changes: Any) -> lis
 
 def _swap_in_notebook(app: Sphinx, docname: str, source: list[str]) -> None:
     if str(app.env.doc2path(docname)).endswith(".py"):
-        entry = session(app.env).use(posixpath.basename(docname), docname)
-        source[0] = notebook_page(entry, source[0], docname)
+        stem = posixpath.basename(docname)
+        has_chapter = sum(posixpath.basename(page) == stem for page in app.env.found_docs) > 1
+        if app.builder.format == "latex" and has_chapter:  # which has shown the figures
+            source[0] = notebook_listing(stem, source[0])
+        else:
+            entry = session(app.env).use(stem, docname)
+            source[0] = notebook_page(entry, source[0], docname, app.builder.format == "html")
 
 
 def _finish_page(app: Sphinx, doctree: nodes.document) -> None:
@@ -57,8 +62,7 @@ def _finish_page(app: Sphinx, doctree: nodes.document) -> None:
                 current.complain("a role does not expand inside a formula", formula)
 
     notices = [_QUICK_NOTICE] if current.store.plan.profile == "quick" else []
-    stems = sorted(current.stems_by_page[app.env.docname])
-    notices += filter(None, (current.store[stem].notice for stem in stems))
+    notices += current.store.notices(current.stems_by_page[app.env.docname])
     if notices and (section := doctree.next_node(nodes.section)):
         paragraphs = [nodes.paragraph(text=notice) for notice in notices]
         section.insert(1, nodes.container("", *paragraphs, classes=["build-notice"]))
@@ -70,15 +74,21 @@ def _refuse_if_incomplete(app: Sphinx, env: BuildEnvironment) -> None:
 
 
 def _copy_assets(app: Sphinx, error: Exception | None) -> None:
-    if error is None and app.builder.format == "html":
-        session(app.env).store.copy_assets(Path(app.outdir))
+    if error is None and app.builder.format in ("html", "latex"):
+        store = session(app.env).store
+        store.copy_assets(Path(app.outdir))
+        write_downloads(store, Sources(Path(app.srcdir)), Path(app.outdir))
 
 
 def setup(app: Sphinx) -> dict[str, Any]:
     app.add_config_value("icl_build_folder", "_build", "")
     for role in _ROLES:
         app.add_role(role, markup.NumberRole())
-    app.add_directive("result-figure", markup.ResultFigure)
+    app.add_directive("result-figure", figures.ResultFigure)
+    app.add_directive("explorable", figures.Explorable)
+    app.add_directive("result-map", overview.ResultMap)
+    app.add_directive("run-times", overview.RunTimes)
+    app.add_directive("versions", overview.Versions)
     app.add_directive("result-table", markup.ResultTable)
     app.add_directive("checks", markup.Checks)
     app.add_directive("implementation", markup.Implementation)

@@ -4,26 +4,23 @@ A name is `NAME` for the page's own notebook (the one with the same stem), or `S
 """
 
 import csv
-import html
 import math
 import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import TypeVar
 
 from docutils import nodes
-from docutils.parsers.rst import directives
 from sphinx import addnodes
 from sphinx.directives.code import LiteralInclude
 from sphinx.environment import BuildEnvironment
 from sphinx.util.docutils import SphinxDirective, SphinxRole
 
-from icl_companion import results, spreadsheet
+from icl_companion import spreadsheet
 from icl_companion.errors import CompanionError
 from icl_companion.rendering.numbers import typeset
 from icl_companion.rendering.session import session
-from icl_companion.rendering.store import ASSETS, Entry
+from icl_companion.rendering.store import Entry
 from icl_companion.runner.fingerprint import locate
 from icl_companion.runner.sources import PACKAGE, suggestion
 
@@ -31,23 +28,36 @@ T = TypeVar("T")
 _SIGNS = {"<=": "≤", ">=": "≥", "==": "="}
 
 
-def _resolve(env: BuildEnvironment, reference: str) -> tuple[Entry, str]:
+def resolve(env: BuildEnvironment, reference: str) -> tuple[Entry, str]:
     stem, _, name = reference.strip().rpartition(".")
     return session(env).use(stem or posixpath.basename(env.docname), env.docname), name
 
 
-def _lookup(entries: Mapping[str, T], name: str, kind: str, stem: str) -> T:
+def lookup(entries: Mapping[str, T], name: str, kind: str, stem: str) -> T:
     if name not in entries:
         raise CompanionError(f"{stem} recorded no {kind} {name!r}. {suggestion(name, entries)}")
     return entries[name]
 
 
-def asset_url(docname: str, stem: str, file: str) -> str:
-    return f"{'../' * docname.count('/')}{ASSETS}/{stem}/{file}"
+def read_table(entry: Entry, name: str) -> list[list[str]]:
+    tables = {path.stem: path for path in entry.folder.glob("tables/*.csv")}
+    with lookup(tables, name, "table", entry.stem).open(encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
+
+
+def page_link(docname: str, text: str) -> nodes.Node:
+    return addnodes.pending_xref(
+        "",
+        nodes.inline(text=text),
+        refdomain="std",
+        reftype="doc",
+        reftarget=f"/{docname}",
+        refexplicit=True,
+    )
 
 
 class NumberRole(SphinxRole):
-    """`value`, `interval`, `samples` and `param`. A format may follow a colon: `share:.0%`."""
+    """`value`, `interval`, `samples`, `param` and `checks`. A format may follow: `share:.0%`."""
 
     def run(self) -> tuple[list[nodes.Node], list[nodes.system_message]]:
         reference, _, spec = self.text.partition(":")
@@ -58,10 +68,12 @@ class NumberRole(SphinxRole):
             return [nodes.literal(text=self.text)], []
 
     def _quote(self, reference: str, spec: str) -> list[nodes.Node]:
-        entry, name = _resolve(self.env, reference)
+        if self.name == "checks":
+            return [nodes.Text(resolve(self.env, f"{reference}.")[0].tally)]
+        entry, name = resolve(self.env, reference)
         if self.name == "param":
-            return typeset(_lookup(entry.results.parameters, name, "parameter", entry.stem), spec)
-        value = _lookup(entry.results.values, name, "value", entry.stem)
+            return typeset(lookup(entry.results.parameters, name, "parameter", entry.stem), spec)
+        value = lookup(entry.results.values, name, "value", entry.stem)
         if isinstance(value.value, float) and math.isnan(value.value):
             raise CompanionError(f"the value {name!r} is not a number")
         if self.name == "value":
@@ -92,43 +104,7 @@ class ResultDirective(SphinxDirective):
         return self.parse_inline("\n".join(self.content), lineno=self.lineno)[0]
 
     def own_entry(self) -> Entry:
-        return _resolve(self.env, f"{''.join(self.arguments)}.")[0]
-
-
-class ResultFigure(ResultDirective):
-    """A recorded figure in both themes, with its caption and links to its files."""
-
-    required_arguments = 1
-    has_content = True
-    option_spec: ClassVar[dict[str, Any]] = {"name": directives.unchanged}
-
-    def build(self) -> list[nodes.Node]:
-        entry, name = _resolve(self.env, self.arguments[0])
-        recorded = _lookup(entry.results.figures, name, "figure", entry.stem)
-        files = [results.figure_path(entry.folder, name, suffix) for suffix in ("svg", "pdf")]
-        files.append(results.table_path(entry.folder, recorded.table))
-        if missing := [file.name for file in (files[0], files[-1]) if not file.is_file()]:
-            raise CompanionError(f"{entry.stem} has lost {missing[0]}")
-
-        def url(file: str) -> str:
-            return asset_url(self.env.docname, entry.stem, file)
-
-        images = "".join(
-            f'<img class="only-{theme}" src="{url(file)}" alt="{html.escape(recorded.alt)}">'
-            for theme, file in (("light", f"{name}.svg"), ("dark", f"{name}.dark.svg"))
-        )
-        # Without the div, the theme hides whatever follows the other theme's image.
-        picture = nodes.raw("", f"<div>{images}</div>", format="html")
-        figure = nodes.figure("", picture, classes=["result-figure"])
-        if self.content:
-            figure += nodes.caption("", "", *self.caption())
-            self.add_name(figure)
-        links = nodes.paragraph("", "", _notebook_link(entry.stem), classes=["result-links"])
-        for file in filter(Path.is_file, files):
-            links += nodes.Text(" · ")
-            links += nodes.reference(text=file.suffix[1:].upper(), refuri=url(file.name))
-        figure += nodes.legend("", links)
-        return [figure]
+        return resolve(self.env, f"{''.join(self.arguments)}.")[0]
 
 
 class ResultTable(ResultDirective):
@@ -138,11 +114,8 @@ class ResultTable(ResultDirective):
     has_content = True
 
     def build(self) -> list[nodes.Node]:
-        entry, name = _resolve(self.env, self.arguments[0])
-        tables = {path.stem: path for path in entry.folder.glob("tables/*.csv")}
-        with _lookup(tables, name, "table", entry.stem).open(encoding="utf-8", newline="") as file:
-            header, *rows = csv.reader(file)
-        table = _table(header, [[_cell(text) for text in row] for row in rows])
+        header, *rows = read_table(*resolve(self.env, self.arguments[0]))
+        table = make_table(header, [[_cell(text) for text in row] for row in rows])
         if self.content:
             table.insert(0, nodes.title("", "", *self.caption()))
         return [table]
@@ -169,7 +142,7 @@ class Checks(ResultDirective):
             ]
             for check in entry.results.checks
         ]
-        return [_table(["Check", "Measured", "Required", "Result"], rows, "checks")]
+        return [make_table(["Check", "Measured", "Required", "Result"], rows, "checks")]
 
 
 class Implementation(LiteralInclude):
@@ -191,17 +164,6 @@ class Implementation(LiteralInclude):
         return []
 
 
-def _notebook_link(stem: str) -> nodes.Node:
-    return addnodes.pending_xref(
-        "",
-        nodes.inline(text=f"notebook {stem}"),
-        refdomain="std",
-        reftype="doc",
-        reftarget=f"/notebooks/{stem}",
-        refexplicit=True,
-    )
-
-
 def _cell(text: str) -> list[nodes.Node]:
     for kind in (int, float):
         with suppress(ValueError):
@@ -210,7 +172,7 @@ def _cell(text: str) -> list[nodes.Node]:
     return typeset({"True": True, "False": False}.get(text, spreadsheet.restore(text)))
 
 
-def _table(
+def make_table(
     header: Sequence[str], rows: Iterable[Sequence[list[nodes.Node]]], *classes: str
 ) -> nodes.table:
     def row(cells: Iterable[Sequence[nodes.Node]]) -> nodes.row:

@@ -35,32 +35,42 @@ def render(sources: Sources, out: Path) -> bool:
     site, stamp = out / "html", _hash_inputs(sources, out)
     if (site / STAMP_NAME).is_file() and _read_stamp(site) == f"{stamp} {_count_files(site)}":
         return False
+    with folders.replacing(site) as partial:
+        run_sphinx(sources, out, partial)
+        (partial / STAMP_NAME).touch()
+        (partial / STAMP_NAME).write_text(f"{stamp} {_count_files(partial)}", encoding="utf-8")
+    return True
+
+
+def run_sphinx(
+    sources: Sources, out: Path, target: Path, builder: str = "html", **settings: object
+) -> None:
+    """Build into `target` from the results under `out`. Any warning is an error."""
     from jupyter_book.sphinx import build_sphinx  # slow to import, and often not needed
 
-    with folders.replacing(site) as partial, tempfile.TemporaryDirectory() as scratch:
+    overrides = {
+        "external_toc_path": (sources.root / "_toc.yml").as_posix(),
+        "icl_build_folder": str(out.resolve()),
+        "latex_individualpages": False,
+        "nitpicky": True,
+    }
+    with tempfile.TemporaryDirectory() as scratch:
         status = build_sphinx(
             sources.root,
-            partial,
+            target,
+            builder=builder,
             doctreedir=scratch,
             noconfig=True,
             path_config=sources.root / "_config.yml",
-            confoverrides={
-                "external_toc_path": (sources.root / "_toc.yml").as_posix(),
-                "icl_build_folder": str(out.resolve()),
-                "latex_individualpages": False,
-                "nitpicky": True,
-            },
+            confoverrides=overrides | settings,
             quiet=True,
             warningiserror=True,
             keep_going=True,
         )
-        if isinstance(status, KeyboardInterrupt):
-            raise status
-        if status:
-            raise CompanionError("The pages were not written, for the reasons above.")
-        (partial / STAMP_NAME).touch()
-        (partial / STAMP_NAME).write_text(f"{stamp} {_count_files(partial)}", encoding="utf-8")
-    return True
+    if isinstance(status, KeyboardInterrupt):
+        raise status
+    if status:
+        raise CompanionError("The pages were not written, for the reasons above.")
 
 
 def _read_stamp(site: Path) -> str:

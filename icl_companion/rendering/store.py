@@ -1,12 +1,13 @@
 """The results that a Sphinx build draws on, each vetted once."""
 
 import shutil
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from icl_companion import palette, results
 from icl_companion.errors import CompanionError
-from icl_companion.runner import folders
 from icl_companion.runner.book import Plan, why_run
 from icl_companion.runner.execute import flaws
 from icl_companion.runner.fingerprint import why_stale
@@ -16,6 +17,10 @@ from icl_companion.runner.sources import Sources, suggestion
 ASSETS = "_results"  # the folder of the site that holds figures, tables and notebooks
 
 
+def asset_url(docname: str, stem: str, file: str) -> str:
+    return f"{'../' * docname.count('/')}{ASSETS}/{stem}/{file}"
+
+
 @dataclass(frozen=True)
 class Entry:
     """One notebook's results, and what a reader must be told about where they come from."""
@@ -23,7 +28,12 @@ class Entry:
     stem: str
     folder: Path
     results: results.Results
-    notice: str = ""
+    caveat: str | None = None  # None if this build computed them
+
+    @property
+    def tally(self) -> str:
+        total = len(self.results.checks)
+        return f"{total - len(self.results.failed_checks)}\N{NO-BREAK SPACE}of {total}"
 
 
 class Store:
@@ -44,7 +54,7 @@ class Store:
         return self.entries[stem]
 
     def _vet(self, notebook: Notebook, folder: Path) -> Entry:
-        stem, notice = notebook.stem, ""
+        stem = notebook.stem
         if stem not in self.plan.published:
             if reason := why_run(notebook.job(self.plan.profile), folder):
                 raise CompanionError(f"{reason}. Run `icl-companion build`.")
@@ -53,18 +63,30 @@ class Store:
         recorded = results.read(folder)
         if found := flaws(recorded):
             raise CompanionError("; ".join(found))
-        if stem in self.plan.published:
-            notice = f"The results of {stem} are the published ones, not computed by this build."
-            notice = f"{notice} {self.plan.published[stem]}".strip()
-            if reason := why_stale(recorded, notebook.job("book"), kinds=["code"]):
-                notice += f" They may be out of date: {reason} after they were computed."
-        return Entry(stem, folder, recorded, notice)
+        caveat = self.plan.published.get(stem)
+        if caveat is not None and (
+            reason := why_stale(recorded, notebook.job("book"), kinds=["code"])
+        ):
+            caveat += f" They may be out of date: {reason} after they were computed."
+        return Entry(stem, folder, recorded, caveat)
+
+    def notices(self, stems: Iterable[str]) -> list[str]:
+        """What a page that shows these results must say of where they come from."""
+        by_caveat = defaultdict(list)
+        for entry in map(self.entries.__getitem__, sorted(stems)):
+            if entry.caveat is not None:
+                by_caveat[entry.caveat].append(entry.stem)
+        return [
+            f"The results of {', '.join(group) if len(group) < 6 else f'{len(group)} notebooks'} "
+            f"are the published ones, not computed by this build. {caveat}".strip()
+            for caveat, group in by_caveat.items()
+        ]
 
     def copy_assets(self, site: Path) -> None:
         """Put each result's files in the site, with a dark copy of each SVG."""
         shutil.rmtree(site / ASSETS, ignore_errors=True)
         for stem, entry in self.entries.items():
-            for pattern in (folders.NOTEBOOK_NAME, "figures/*.svg", "figures/*.pdf", "tables/*"):
+            for pattern in ("figures/*.svg", "figures/*.pdf", "tables/*"):
                 for file in entry.folder.glob(pattern):
                     copy = site / ASSETS / stem / file.name
                     copy.parent.mkdir(parents=True, exist_ok=True)

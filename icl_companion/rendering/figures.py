@@ -1,0 +1,118 @@
+"""The directives that show a recorded figure, and that put an interactive one in its place."""
+
+import html
+import json
+import math
+from pathlib import Path
+from typing import Any, ClassVar
+
+from docutils import nodes
+from docutils.parsers.rst import directives
+
+from icl_companion import results, spreadsheet
+from icl_companion.errors import CompanionError
+from icl_companion.rendering.markup import ResultDirective, lookup, page_link, read_table, resolve
+from icl_companion.rendering.session import session
+from icl_companion.rendering.store import ASSETS, Entry, asset_url
+
+SCRIPTS = "explorables"  # their folder in book/_static
+
+
+class ResultFigure(ResultDirective):
+    """A recorded figure in both themes, with its caption and the way back to what made it."""
+
+    required_arguments = 1
+    has_content = True
+    option_spec: ClassVar[dict[str, Any]] = {"name": directives.unchanged}
+
+    def build(self) -> list[nodes.Node]:
+        entry, name = resolve(self.env, self.arguments[0])
+        recorded = lookup(entry.results.figures, name, "figure", entry.stem)
+        files = [results.figure_path(entry.folder, name, suffix) for suffix in ("svg", "pdf")]
+        files.append(results.table_path(entry.folder, recorded.table))
+        if missing := [file.name for file in (files[0], files[-1]) if not file.is_file()]:
+            raise CompanionError(f"{entry.stem} has lost {missing[0]}")
+
+        def url(file: str) -> str:
+            return asset_url(self.env.docname, entry.stem, file)
+
+        images = "".join(
+            f'<img class="only-{theme}" src="{url(file)}" alt="{html.escape(recorded.alt)}">'
+            for theme, file in (("light", f"{name}.svg"), ("dark", f"{name}.dark.svg"))
+        )
+        printed = rf"\includegraphics[width=\linewidth]{{{ASSETS}/{entry.stem}/{name}.pdf}}"
+        figure = nodes.figure(classes=["result-figure"])
+        # Without the div, the theme hides whatever follows the other theme's image.
+        figure += [_html(f"<div>{images}</div>"), nodes.raw("", printed, format="latex")]
+        if self.content:
+            figure += nodes.caption("", "", *self.caption())
+            self.add_name(figure)
+        if self.env.app.builder.format == "html":
+            notebook = page_link(f"notebooks/{entry.stem}", f"notebook {entry.stem}")
+            links = nodes.paragraph("", "", notebook, classes=["result-links"])
+            for file in filter(Path.is_file, files):
+                links += nodes.Text(" · ")
+                links += nodes.reference(text=file.suffix[1:].upper(), refuri=url(file.name))
+            figure += nodes.legend("", links, _html(self._recipe(entry, name)))
+        return [figure]
+
+    def _recipe(self, entry: Entry, name: str) -> str:
+        quick = session(self.env).store.plan.profile == "quick" and entry.caveat is None
+        folder = f"runs/{entry.stem}"
+        command = f"icl-companion run {entry.stem}{' --profile quick' * quick} --out {folder}"
+        settings = ", ".join(
+            f"<code>{html.escape(f'{parameter} = {value!r}')}</code>"
+            for parameter, value in entry.results.parameters.items()
+        )
+        return (
+            '<details class="result-recipe"><summary>Parameters and command</summary>'
+            f"<p>{settings}</p><p><code>{html.escape(command)}</code> draws it again, as "
+            f"<code>{html.escape(folder)}/figures/{name}.svg</code>.</p></details>"
+        )
+
+
+class Explorable(ResultDirective):
+    """Runs `book/_static/explorables/NAME.js` on recorded data. Print shows the body instead.
+
+    `:data:` lists what the script gets: a stem for its values and parameters, `STEM.NAME` for a
+    table. All of it is written into the page, since a page opened from disk can fetch nothing.
+    """
+
+    required_arguments = 1
+    has_content = True
+    option_spec: ClassVar[dict[str, Any]] = {"data": directives.unchanged_required}
+
+    def build(self) -> list[nodes.Node]:
+        script = f"_static/{SCRIPTS}/{self.arguments[0]}.js"
+        if not Path(self.env.srcdir, "book", script).is_file():
+            raise CompanionError(f"there is no book/{script}")
+        data = {name: self._data(name) for name in self.options.get("data", "").split()}
+        payload = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+        top = "../" * self.env.docname.count("/")
+        live = _html(
+            f'<div class="explorable" id="explorable-{self.arguments[0]}">'
+            f'<script type="application/json">{payload}</script></div>'
+            f'<script src="{top}_static/{SCRIPTS}/widgets.js"></script>'
+            f'<script src="{top}{script}"></script>'
+        )
+        still = nodes.container("", *self.parse_content_to_nodes(), classes=["explorable-still"])
+        return [live, still]
+
+    def _data(self, reference: str) -> object:
+        if "." in reference:
+            header, *rows = read_table(*resolve(self.env, reference))
+            return [dict(zip(header, map(_json_cell, row), strict=True)) for row in rows]
+        recorded = resolve(self.env, f"{reference}.")[0].results
+        values = {name: _json_cell(str(entry.value)) for name, entry in recorded.values.items()}
+        return {"values": values, "parameters": recorded.parameters}
+
+
+def _json_cell(text: str) -> float | str:
+    try:
+        return number if math.isfinite(number := float(text)) else text
+    except ValueError:
+        return spreadsheet.restore(text)
+
+
+def _html(text: str) -> nodes.Node:
+    return nodes.raw("", text, format="html")

@@ -1,0 +1,128 @@
+"""The directives that survey the whole book: the map of results, run times and versions."""
+
+import html
+from collections import defaultdict
+from dataclasses import dataclass
+
+from docutils import nodes
+
+from icl_companion.errors import CompanionError
+from icl_companion.rendering.markup import ResultDirective, lookup, make_table, page_link, resolve
+from icl_companion.rendering.numbers import typeset
+from icl_companion.rendering.session import session
+from icl_companion.rendering.store import Entry
+
+_COLUMN, _ROW, _WIDTH, _HEIGHT = 124, 82, 114, 44  # of the map's grid and boxes, in SVG units
+
+
+@dataclass(frozen=True)
+class _Box:
+    title: str
+    gloss: str
+    page: str
+    x: float  # of its centre
+    y: float  # of its top
+    uses: list[str]
+
+
+class ResultMap(ResultDirective):
+    """What feeds what, as linked boxes. Print gets the same as a list.
+
+    Each line is `title | gloss | page | column row | titles that it uses`. A box that uses nothing
+    is drawn as a starting point.
+    """
+
+    has_content = True
+
+    def build(self) -> list[nodes.Node]:
+        boxes = {box.title: box for box in map(self._parse, filter(str.strip, self.content))}
+        if self.env.app.builder.format != "html":
+            return [nodes.bullet_list("", *(_list_item(box) for box in boxes.values() if box.uses))]
+        arrows = {
+            title: "".join(_arrow(lookup(boxes, used, "box", "the map"), box) for used in box.uses)
+            for title, box in boxes.items()
+        }
+        width = max(box.x for box in boxes.values()) + _COLUMN / 2
+        height = max(box.y for box in boxes.values()) + _HEIGHT + 4
+        links = "".join(self._link(box, arrows[title]) for title, box in boxes.items())
+        picture = (
+            f'<div class="result-map"><svg viewBox="0 0 {width:g} {height:g}" role="group" '
+            f'aria-label="Which assumption feeds which result">{links}</svg></div>'
+        )
+        return [nodes.raw("", picture, format="html")]
+
+    def _parse(self, line: str) -> _Box:
+        try:
+            title, gloss, page, place, uses = map(str.strip, line.split("|"))
+            column, row = map(float, place.split())
+        except ValueError:
+            raise CompanionError(f"the map cannot read the line {line!r}") from None
+        if page.partition("#")[0] not in self.env.found_docs:
+            raise CompanionError(f"the map links to {page}, which is no page")
+        used = [name.strip() for name in uses.split(",") if name.strip()]
+        return _Box(title, gloss, page, (column + 0.5) * _COLUMN, row * _ROW + 4, used)
+
+    def _link(self, box: _Box, arrows: str) -> str:
+        page, sign, anchor = box.page.partition("#")
+        url = self.env.app.builder.get_relative_uri(self.env.docname, page) + sign + anchor
+        label = f"{box.title}: {box.gloss}" + f". Uses {', '.join(box.uses)}" * bool(box.uses)
+        return (
+            f'<a href="{html.escape(url)}" aria-label="{html.escape(label)}" '
+            f'class="{"derived" if box.uses else "given"}">{arrows}'
+            f'<rect x="{box.x - _WIDTH / 2:g}" y="{box.y:g}" width="{_WIDTH}" height="{_HEIGHT}" '
+            f'rx="6"/><text x="{box.x:g}" y="{box.y + 19:g}">{html.escape(box.title)}</text>'
+            f'<text x="{box.x:g}" y="{box.y + 35:g}" class="gloss">{html.escape(box.gloss)}</text>'
+            "</a>"
+        )
+
+
+def _arrow(source: _Box, target: _Box) -> str:
+    """A curve from one box's foot to another's head, which it meets on the side it comes from."""
+    lean = max(-40, min(40, (source.x - target.x) / 5))
+    x, top, end = target.x + lean, source.y + _HEIGHT, target.y - 6
+    bend = end - 16
+    return (
+        f'<path d="M{source.x:g} {top:g}V{bend - 16:g}C{source.x:g} {bend:g} {x:g} {bend - 4:g} '
+        f'{x:g} {end:g}"/><path class="tip" d="M{x - 4:g} {end - 1:g}h8l-4 7z"/>'
+    )
+
+
+def _list_item(box: _Box) -> nodes.Node:
+    link = page_link(box.page.partition("#")[0], box.title)
+    rest = nodes.Text(f" ({box.gloss}) uses: {', '.join(box.uses)}.")
+    return nodes.list_item("", nodes.paragraph("", "", link, rest))
+
+
+class _Survey(ResultDirective):
+    def entries(self) -> list[Entry]:
+        return [resolve(self.env, f"{stem}.")[0] for stem in session(self.env).store.entries]
+
+
+class RunTimes(_Survey):
+    """Each notebook's run time and checks."""
+
+    def build(self) -> list[nodes.Node]:
+        rows, seconds, checks = [], 0.0, 0
+        for entry in self.entries():
+            how = entry.results.provenance
+            seconds, checks = seconds + how["seconds"], checks + len(entry.results.checks)
+            link = page_link(f"notebooks/{entry.stem}", entry.stem)
+            facts = round(how["seconds"]), entry.tally, how["seed"], how["device"], how["threads"]
+            rows.append([[link], *map(typeset, facts)])
+        rows.append([typeset(cell) for cell in ("all", round(seconds), checks, "", "", "")])
+        header = ["Notebook", "Seconds", "Checks passed", "Seed", "Device", "Threads"]
+        return [make_table(header, rows)]
+
+
+class Versions(_Survey):
+    """Every version that a result was computed with: Python, libraries, models and corpora."""
+
+    def build(self) -> list[nodes.Node]:
+        versions = defaultdict(set)
+        for entry in self.entries():
+            how = entry.results.provenance
+            found = {"platform": how["platform"], "Python": how["python"], **how["libraries"]}
+            for name, version in (found | how.get("sources", {})).items():
+                versions[name].add(version)
+        rows = [[typeset(name), typeset(sorted(found))] for name, found in versions.items()]
+        return [make_table(["What", "Version, revision or hash"], rows, "versions")]

@@ -1,0 +1,61 @@
+"""Real Chromium on a built book, opened from disk. `make test` names the book in ICL_SITE."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+SITE = Path(os.environ.get("ICL_SITE", "_build/html")).resolve()
+NAMES = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+def lacking(what):
+    (pytest.fail if os.environ.get("ICL_REQUIRE_BROWSER") else pytest.skip)(what)
+
+
+def pytest_generate_tests(metafunc):
+    if "name" in metafunc.fixturenames:
+        pages = [
+            path for part in ("*", "book/**/*", "notebooks/*") for path in SITE.glob(f"{part}.html")
+        ]
+        names = sorted(path.relative_to(SITE).as_posix() for path in pages)
+        metafunc.parametrize("name", names or ["index.html"])
+
+
+@pytest.fixture(scope="session")
+def site():
+    if not (SITE / "index.html").is_file():
+        lacking(f"the browser tests need a built book in {SITE}")
+    return SITE
+
+
+@pytest.fixture(scope="session")
+def browser():
+    if not (program := next(filter(None, map(shutil.which, NAMES)), None)):
+        lacking("the browser tests need Chromium, on PATH or named by CHROMIUM")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser, site):
+    """Opens a page with its formulas typeset. The test fails on any trouble that the page has."""
+    context = browser.new_context(viewport={"width": 1280, "height": 900}, offline=True)
+    context.set_default_timeout(90_000)
+    page, trouble = context.new_page(), []
+    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
+    page.on("requestfailed", lambda request: trouble.append(f"failed: {request.url}"))
+    page.on("pageerror", lambda error: trouble.append(f"script error: {error}"))
+    page.on("console", lambda line: line.type == "error" and trouble.append(line.text))
+
+    def go(name, query=""):
+        page.goto((site / name).as_uri() + query)
+        page.evaluate("async () => { await window.MathJax?.startup?.promise; }")
+        return page
+
+    yield go
+    context.close()
+    assert not trouble

@@ -1,0 +1,102 @@
+"""Moves each explorable's controls by keyboard, and holds what it shows to the package."""
+
+import random
+from dataclasses import fields, replace
+
+import pandas as pd
+import pytest
+from playwright.sync_api import expect
+
+from icl_companion import results
+from icl_companion.theory.deep_bound import Constants, repaired_terms
+
+PAGE = "book/explore.html"
+
+
+def positions(figure, count):
+    """The sliders' values: as they start, at each end, and then at random."""
+    sliders, rng = figure.locator("input").all(), random.Random(0)
+    for turn in range(count):
+        for slider in sliders if turn else []:
+            keys = [["Home"], ["End"]][turn - 1] if turn < 3 else ["Home", "PageUp", "ArrowRight"]
+            for key in keys + rng.choices(
+                ["PageUp", "ArrowRight"], k=rng.randrange(7) * (turn > 2)
+            ):
+                slider.press(key)
+        yield {s.get_attribute("name"): float(s.get_attribute("data-value")) for s in sliders}
+
+
+def shown(figure, selector="td[data-name]"):
+    pairs = figure.locator(selector).evaluate_all(
+        "cells => cells.map((c) => [c.dataset.name, +c.dataset.value, c.textContent])"
+    )
+    for _, value, text in pairs:
+        if text and 1e-3 <= abs(value) < 1e5:
+            typed = float(text.replace(",", "").replace("\N{MINUS SIGN}", "-"))
+            assert typed == pytest.approx(value, rel=5.1e-3)
+    return {name: value for name, value, _ in pairs}
+
+
+def table(site, stem, name):
+    return pd.read_csv(site / "_results" / stem / f"{name}.csv", float_precision="round_trip")
+
+
+def test_the_bound_is_the_packages(visit, site):
+    built = site.parent / "results/theorem_10"
+    recorded = results.read(built if built.is_dir() else "published/theorem_10")
+    values = {name: entry.value for name, entry in recorded.values.items()}
+    main = Constants(**{field.name: values[field.name] for field in fields(Constants)})
+    figure, seen = visit(PAGE).locator("#explorable-bound"), []
+    for at in positions(figure, 10):
+        constants = replace(main, depth=int(at["depth"]), lipschitz=at["lipschitz"])
+        sizes = int(at["n"]), at["m"], recorded.parameters["stickiness"], at["delta"]
+        terms = repaired_terms(constants, values["main_empirical"], at["disc"], *sizes)
+        assert shown(figure) == pytest.approx(terms._asdict() | {"bound": sum(terms)}, rel=1e-9)
+        largest = figure.locator("tr", has_text="largest").locator("[data-name]")
+        assert largest.get_attribute("data-name") == terms._fields[terms.index(max(terms))]
+        assert ("It is vacuous" in figure.get_by_role("status").inner_text()) == (sum(terms) >= 1)
+        seen.append(sum(terms))
+    assert seen[0] == pytest.approx(values["main_bound"])
+    assert len(set(seen)) == len(seen) and min(seen) < 1 < max(seen)
+
+
+def test_dependence_and_drift_are_the_notebooks(visit, site):
+    grid = table(site, "explore", "dials").set_index(["stickiness", "drift", "N"])
+    figure, seen = visit(PAGE).locator("#explorable-drift"), set()
+    for at in positions(figure, 6):
+        found = shown(figure)
+        assert len(found) == 5
+        assert found == grid.loc[tuple(at.values())][list(found)].to_dict()
+        seen.add(found["risk"])
+    assert len(seen) >= 3
+
+
+def test_each_head_shows_its_own_measurements(visit, site):
+    series = {
+        "normaliser": "slope, position held",
+        "stability": "_slope, last block",
+        "norms": "as trained",
+        "features": "as trained, by head",
+    }
+    parts = table(site, "pretrained_heads", "parts").set_index("part")
+    figure = visit(PAGE).locator("#explorable-heads")
+    for at in positions(figure, 6):
+        layer, head = int(at["layer"]), int(at["head"])
+        assert shown(figure, "rect[data-name]") == parts[f"layer{layer}_head{head}"].to_dict()
+        for name, value in shown(figure).items():
+            rows = table(site, "pretrained_assumptions", name).set_index(["series", "at"])["value"]
+            assert value == rows.to_dict()[series[name], f"layer {layer} head {head}"]
+    figure.locator(".cell").nth(1).click()
+    expect(figure.get_by_role("status")).to_contain_text("Layer 1, head 2.")
+    figure.locator("select").press("End")
+    expect(figure.get_by_role("img", name="random-feature error")).to_be_visible()
+
+
+def test_print_shows_the_still_pictures(visit):
+    page = visit(PAGE)
+    live, still = (
+        page.locator(f"{kind}:visible") for kind in (".explorable", ".explorable-still img")
+    )
+    assert (live.count(), still.count()) == (3, 0)
+    page.emulate_media(media="print")
+    assert (live.count(), still.count()) == (0, 3)

@@ -1,0 +1,132 @@
+"""What surrounds the results: recipes, downloads, surveys, explorables and the PDF."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from small_book import REPOSITORY
+
+from icl_companion import palette
+from icl_companion.errors import InputError
+from icl_companion.rendering import printing
+
+INDEX = """\
+# Small book
+
+Passed: {checks}`alpha`.
+
+```{result-map}
+Start | a <b>given</b> | book/alpha | 0 0 |
+End | derived | book/alpha#lemma-7 | 0 1 | Start
+```
+
+````{explorable} toy
+:data: alpha alpha.plot
+
+Still here.
+````
+
+```{run-times}
+```
+
+```{versions}
+```
+"""
+
+
+def download(book, out="_build"):
+    return nbformat.reads(book.read(f"{out}/html/_results/alpha/notebook.ipynb"), as_version=4)
+
+
+def test_the_command_under_a_figure_draws_it_again(built):
+    page = built.read("_build/html/book/alpha.html")
+    assert "<code>n = 3</code>" in page
+    command, file = re.search(r"<code>icl-companion (run .+?)</code>.+?<code>(.+?)<", page).groups()
+    built.command(*shlex.split(command))
+    assert built.read(file) == built.read("_build/html/_results/alpha/plot.svg")
+
+
+def test_surveys_and_explorables_carry_the_results_as_text(built):
+    built.write("index.md", INDEX)
+    assert "there is no book/_static/explorables/toy.js" in built.command("build", status=1)
+    built.write("book/_static/explorables/toy.js", "")
+    built.command("build")
+    page = built.read("_build/html/index.html")
+    assert "1\N{NO-BREAK SPACE}of 1" in page and "Still here." in page
+    assert 'href="book/alpha.html#lemma-7"' in page and "<b>" not in page
+    assert ".".join(map(str, sys.version_info[:3])) in page
+    data = json.loads(re.search(r'type="application/json">(.+?)</script>', page)[1])
+    assert data["alpha"]["values"] == {"square": 9}
+    assert data["alpha.plot"] == [{"text": "<b>$007$</b>", "n": 3}]
+
+
+def test_a_download_gains_a_guarded_set_up_once_a_repository_is_named(built, monkeypatch):
+    plain = download(built)
+    assert not any("colab" in cell.source for cell in plain.cells)
+    named = 'repository: {url: "https://example.org/a/b", branch: trunk}\n'
+    built.write("_config.yml", built.read("_config.yml") + named)
+    built.command("build", "--published", "--out", "read")
+    notebook = download(built, "read")
+    nbformat.validate(notebook)
+    assert len(notebook.cells) == len(plain.cells) + 1
+
+    installs = []
+    monkeypatch.setattr(subprocess, "run", lambda command, check: installs.append(command[-1]))
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    exec(notebook.cells[1].source, {})
+    assert not installs
+    monkeypatch.setitem(sys.modules, "google.colab", sys)
+    exec(notebook.cells[1].source, {})
+    assert installs == ["git+https://example.org/a/b@trunk"]
+
+
+def test_without_tex_the_packages_are_named_before_anything_runs(book, tmp_path):
+    output = book.command("build", "--pdf", status=2, PATH=str(tmp_path))
+    assert all(name in output for name in ("texlive-xetex", "latexmk", "fonts-freefont-otf"))
+    assert not (book.root / "_build").exists()
+
+
+def test_the_pdf_has_the_papers_numbers_and_survives_a_failed_run(built):
+    try:
+        printing.require_tex()
+    except InputError as error:
+        pytest.skip(str(error))
+    if not shutil.which("pdftotext"):
+        pytest.skip("pdftotext is not installed")
+    built.edit("book/alpha.md", "```{result-figure} plot\nA caption.\n```", "")  # no real picture
+    built.edit(
+        "_toc.yml", "  - file: notebooks/beta\n", "  - file: notebooks/beta\n  - file: book/beta\n"
+    )
+    built.write("book/beta.md", "# Beta\n\n$\\disc + \\norm{x}$\n")
+    built.command("build", "--pdf")
+    pdf = built.root / "_build/book.pdf"
+    text = " ".join(subprocess.check_output(["pdftotext", pdf, "-"], encoding="utf-8").split())
+    for expected in ("The square of 3 is 9", "Lemma 7a", "See Lemma 7.", "Proposition C1"):
+        assert expected in text
+    before = pdf.read_bytes()
+    built.write("book/beta.md", "# Beta\n\n$\\nonsense$\n")
+    assert "Undefined control sequence" in built.command("build", "--pdf", status=1)
+    assert pdf.read_bytes() == before
+
+
+def test_the_style_sheet_has_the_figures_colours():
+    sheet = (REPOSITORY / "book/_static/book.css").read_text(encoding="utf-8")
+    roles = set(re.findall(r"--icl-(\w+):", sheet))
+    assert roles
+    for role in roles:
+        light = palette.Colour[role.upper()]
+        assert re.findall(rf"--icl-{role}: (\S+);", sheet) == [light, palette.darken(light)]
+
+
+def test_the_front_page_gives_each_chapters_own_verdict():
+    index = (REPOSITORY / "index.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| \[.+?\]\((.+?)\) \| (.+?) \|.+`(\w+)` \|$", index, re.MULTILINE)
+    assert len(rows) >= 11
+    for page, verdict, stem in rows:
+        own = re.search(r"Verdict: ([^,\n]+)", (REPOSITORY / page).read_text(encoding="utf-8"))[1]
+        assert (verdict, f"{stem}.md") == (own, page.rpartition("/")[2])
