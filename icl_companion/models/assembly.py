@@ -13,7 +13,7 @@ from transformers import DynamicCache
 from icl_companion.errors import InputError
 from icl_companion.models.demonstrations import Demonstration
 from icl_companion.models.heads import Heads, capture_heads
-from icl_companion.models.loading import LanguageModel
+from icl_companion.models.loading import AS_WRITTEN, LanguageModel
 from icl_companion.models.scoring import start_token
 
 
@@ -55,8 +55,7 @@ def assemble(
     parts = [*blocks, before, asked, after, f" {answer}" if answer else ""]
 
     # Tokenised as one text, as a user would send it: block by block, the newlines come out unlike.
-    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-    encoded = lm.tokenizer("".join(parts), return_offsets_mapping=True, **options)
+    encoded = lm.tokenizer("".join(parts), return_offsets_mapping=True, **AS_WRITTEN)
     if "offset_mapping" not in encoded:
         raise InputError(f"The tokenizer of {lm.name} does not say where its tokens lie.")
     ends = list(accumulate(map(len, parts)))

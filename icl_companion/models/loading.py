@@ -16,6 +16,7 @@ from icl_companion.models.heads import capture_heads, install_capture
 from icl_companion.models.hub import DEFAULT_MODEL, fetch, revision
 from icl_companion.report.resources import require_memory
 
+AS_WRITTEN = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
 _LOGGERS = ("transformers", "huggingface_hub")
 _PROBE = "The cat sat on the mat, and the dog lay by the door."
 _AGREEMENT = 1e-3  # relative; several families take their reference softmax in float32
@@ -30,8 +31,7 @@ class LanguageModel:
 
     def encode(self, text: str) -> list[int]:
         """Token ids. Nothing is added, and text that spells a special token stays text."""
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return list(self.tokenizer(text, **options)["input_ids"])
+        return list(self.tokenizer(text, **AS_WRITTEN)["input_ids"])
 
     def require_fits(self, n_tokens: int, what: str) -> None:
         """Refuse a prompt longer than the model's context. `what` names it in the message."""

@@ -9,12 +9,11 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 from jaxtyping import Float, Int
-from scipy import special
 from torch import Tensor
 from torch.nn import functional
 
 from icl_companion.theory.attention import Attention, softmax_attention
-from icl_companion.theory.paths import draw, require_laws, require_states, scan, uniforms
+from icl_companion.theory.paths import dirichlet, draw, require_laws, require_states, scan, uniforms
 from icl_companion.theory.transformer import Layer, merge_heads
 from icl_companion.theory.validation import require, require_positive
 
@@ -33,11 +32,9 @@ class ChainPrior:
     def transitions(self, count: int, *, generator: torch.Generator) -> Tensor:
         """`count` independent transition matrices, in float64."""
         require_positive(count=count)
-        u, v = (uniforms(self.n_states**2, count, generator, torch.empty(0)) for _ in range(2))
-        # Gamma(a) = Gamma(a + 1) U^(1/a), taken in logarithms because a small a underflows.
-        gamma = torch.from_numpy(special.gammaincinv(self.concentration + 1, u.numpy()))
-        logs = gamma.log() + v.log() / self.concentration
-        return torch.softmax(logs.unflatten(-1, (self.n_states, self.n_states)), dim=-1)
+        shape = (self.n_states, self.n_states)
+        weights = torch.full(shape, self.concentration, dtype=torch.float64)
+        return dirichlet(weights, count, generator)
 
     def posterior_mean(self, states: Int[Tensor, "*batch blocks"]) -> Float[Tensor, "*batch kinds"]:
         """The Bayes prediction: what followed the last state before, plus the prior's counts."""

@@ -11,11 +11,10 @@ from icl_companion.report.estimates import (
 )
 from icl_companion.report.record import Record
 from icl_companion.report.resources import choose_device, require_memory
-from icl_companion.report.style import SEQUENTIAL, SERIES, new_figure, plot_estimates
+from icl_companion.report.style import SERIES, new_figure, plot_estimates
 
 __all__ = [
     "FALSE_ALARM",
-    "SEQUENTIAL",
     "SERIES",
     "Colour",
     "Estimate",

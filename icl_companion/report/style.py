@@ -12,7 +12,6 @@ from icl_companion.palette import Colour
 from icl_companion.report.estimates import Estimate
 
 WIDTH = 7.2  # inches: the book's text column
-SEQUENTIAL = "viridis"
 # For series that are peers, such as five processes. Vary the marker or the dashes too.
 SERIES = (
     Colour.MEASURED,
@@ -45,7 +44,7 @@ def use_style() -> None:
         "axes.titleweight": "bold",
         "grid.color": Colour.GRID.value,
         "grid.linewidth": 0.6,
-        "image.cmap": SEQUENTIAL,
+        "image.cmap": "viridis",
         "legend.frameon": False,
         "lines.linewidth": 1.6,
         "lines.markersize": 4.5,

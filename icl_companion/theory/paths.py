@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from jaxtyping import Float, Int
+from scipy import special
 from torch import Tensor
 
 from icl_companion.theory.validation import require, require_finite, require_positive
@@ -57,6 +58,17 @@ def uniforms(n_blocks: int, trials: int, generator: torch.Generator, like: Tenso
     require_positive(n_blocks=n_blocks, trials=trials)
     shape, where = (trials, n_blocks), generator.device
     return torch.rand(shape, generator=generator, dtype=torch.float64, device=where).to(like.device)
+
+
+def dirichlet(weights: Tensor, trials: int, generator: torch.Generator) -> Tensor:
+    """`trials` independent float64 laws for each row of `weights`, as normalised Gamma draws."""
+    u, v = (
+        uniforms(weights.numel(), trials, generator, weights).unflatten(-1, weights.shape)
+        for _ in range(2)
+    )
+    # Gamma(w) = Gamma(w + 1) U^(1/w), taken in logarithms because a small w underflows.
+    gamma = special.gammaincinv(weights.numpy(force=True) + 1, u.numpy(force=True))
+    return torch.softmax(u.new_tensor(gamma).log() + v.log() / weights, dim=-1)
 
 
 def draw(law: Tensor, u: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Float, Int
-from scipy import special
 from torch import Tensor
 
 from icl_companion.theory.paths import (
+    dirichlet,
     draw,
     require_laws,
     require_states,
@@ -168,11 +168,7 @@ class PolyaUrn(Process):
         return balls / balls.sum(-1, keepdim=True)
 
     def sample(self, n_blocks: int, trials: int, *, generator: torch.Generator) -> Sample:
-        # The urn is i.i.d. given a Dirichlet law, which is a vector of normalised Gamma draws.
-        # Gamma(w) = Gamma(w + 1) U^(1/w), taken in logarithms because a small w underflows.
-        u, v = (uniforms(len(self.weights), trials, generator, self.weights) for _ in range(2))
-        gamma = special.gammaincinv(self.weights.numpy(force=True) + 1, u.numpy(force=True))
-        law = (u.new_tensor(gamma).log() + v.log() / self.weights).softmax(-1)
+        law = dirichlet(self.weights, trials, generator)  # given this law, the urn is i.i.d.
         return draw(law.unsqueeze(-2), uniforms(n_blocks, trials, generator, self.weights))
 
 

@@ -12,7 +12,7 @@ def test_the_corpora_run_from_their_first_words_to_their_last():
 
 
 def test_blocks_start_at_a_sentence_of_a_long_enough_document(generator):
-    documents = [Document("short", "No. Room."), Document("long", "One fish. Two fish. " * 20)]
+    documents = [Document("No. Room."), Document("One fish. Two fish. " * 20)]
     blocks = sample_blocks(documents, lambda text: list(text.encode()), 30, 4, generator=generator)
     assert {bytes(block.tolist()) for block in blocks} == {b" One", b" Two"}
     with pytest.raises(InputError, match="long enough"):
