@@ -42,7 +42,7 @@ def diagnose(
     demonstrations: str | os.PathLike[str] | Pool | Iterable[str | tuple[str, str]],
     query: str,
     *,
-    model: str | LanguageModel = DEFAULT_MODEL,
+    model: str | os.PathLike[str] | LanguageModel = DEFAULT_MODEL,
     n_select: int = 6,
     column: str = "",
     label_column: str = "",
@@ -71,7 +71,7 @@ def diagnose(
     if isinstance(source := demonstrations, str | os.PathLike):
         source = read_demonstrations(source, column=column, label_column=label_column, split=split)
     pool = (source if isinstance(source, Pool) else pool_of(source)).demonstrations
-    lm = load_model(model) if isinstance(model, str) else model
+    lm = load_model(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
     build = partial(assemble, lm, query=query, labelled=pool[0].label is not None, answer=answer)
 
     def fitting(chosen: Sequence[Demonstration], what: str) -> Prompt:
