@@ -134,6 +134,18 @@ def test_the_formulas_at_values_worked_by_hand():
     assert found == pytest.approx((1 + 0.25 + 2 + 0.5) / 2 + 0.1 + 2 * math.sqrt(0.5))
 
 
+def test_weights_on_the_last_m_blocks_give_the_bound_of_a_prompt_of_m_blocks(generator):
+    states = torch.randint(3, (20,), generator=generator)
+    running = torch.rand(21, 3, generator=generator, dtype=torch.float64)
+    weighted = prequential_bound(states, running, 0.1, 0.05, weights=tensor([0] * 15 + [0.2] * 5))
+    torch.testing.assert_close(weighted, prequential_bound(states[15:], running[15:], 0.1, 0.05))
+
+
+def test_a_negative_discrepancy_lowers_the_bound():
+    easier, level = finite_alphabet_bound(0.5, tensor([-0.2, 0.0]), 100, 2, 0.05)
+    assert level - easier == pytest.approx(0.2)
+
+
 def literal_certificate(path, losses, delta, loss_max):
     after = [losses[path[t]] for t in range(1, len(path)) if path[t - 1] == path[-1]]
     m, k = len(after), len(losses)

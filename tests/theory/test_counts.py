@@ -79,6 +79,15 @@ def test_clip_constants_cover_the_ball(generator):
     q, k, v = layer.project(layer(10 * x, "full"))
     assert max(q.abs().max(), k.abs().max()) == pytest.approx(c.norm_bound)
     assert v.norm(dim=-1).max() == pytest.approx(c.value_bound)
+    assert k.shape[-1] == c.key_dim
+
+
+def test_clip_constants_are_attained_by_the_sign_loss():
+    model, c = Transformer([clip_layer(2, 2.0, 0.0)]), clip_constants(2, 2.0, 0.0, depth=1)
+    # Uniform attention over three labels and the query's 0 gives 1/4 or -1/4, and the gain doubles.
+    losses = sign_losses(model, tensor([[1, 2, 0, 0], [2, 1, 0, 0]]))
+    assert losses.diff(dim=0).abs().max() == pytest.approx(c.loss_lipschitz * c.m_f * (2 / 4))
+    assert sign_losses(model, tensor([9, 0, 0, 0])).max() == pytest.approx(c.loss_max)
 
 
 def test_sticky_prompts_follow_the_chain_by_enumeration(generator):

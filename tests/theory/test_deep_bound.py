@@ -100,6 +100,31 @@ def test_the_sizes_reach_the_target_with_little_to_spare(c, target, share):
     assert m == 1 or terms.kernel == pytest.approx(share * target)
 
 
+@pytest.mark.parametrize("target", [0.01, 100.0])  # at the larger, the term in 1/N matters too
+def test_the_sizes_spend_the_target_exactly_at_the_stated_rates(target):
+    a_1, a_2, a_3 = rate_constants(SIGN_MODEL, 0.3, 0.05)
+    n, m = sizes_for_target(SIGN_MODEL, target, 0.3, 0.05)
+    assert a_1 / n + a_2 / math.sqrt(n) == pytest.approx(target / 2)
+    assert a_3 / math.sqrt(m) == pytest.approx(target / 2)
+
+
+def test_a_loss_in_other_units_scales_every_term_and_rate():
+    def numbers(c):
+        printed = printed_terms(c, 0.0, 0.0, 1000, 50, 0.05)
+        repaired = repaired_terms(c, 0.0, 0.0, 1000, 50, 0.3, 0.05)
+        return [*printed, *repaired, *rate_constants(c, 0.3, 0.05)]
+
+    tripled = replace(SIGN_MODEL, loss_lipschitz=1.5, loss_max=3.0)
+    assert numbers(tripled) == pytest.approx([3 * x for x in numbers(SIGN_MODEL)])
+
+
+def test_the_kernel_term_grows_with_the_key_dimension():
+    """To first order in r, Lemma 7b's series is 2r sqrt(d_k)."""
+    c = replace(SIGN_MODEL, norm_bound=1e-9)
+    ratio = kernel_term(replace(c, key_dim=9), 50, 0.05) / kernel_term(c, 50, 0.05)
+    assert ratio == pytest.approx(3)
+
+
 def test_sizes_that_overflow_are_infinite():
     assert sizes_for_target(replace(SIGN_MODEL, depth=200), 0.1, 0.1, 0.05) == (math.inf, math.inf)
 

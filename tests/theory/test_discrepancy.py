@@ -114,10 +114,23 @@ def test_the_mmd_bound_holds_and_is_attained(a, b, width):
     shift = a - b
     assert discrepancy(shift, GRID_LOSSES) <= mmd_bound(shift, gram, GRID_LOSSES) + 1e-12
     witness = (gram @ shift + 0.7)[None]
-    torch.testing.assert_close(mmd_bound(shift, gram, witness), discrepancy(shift, witness))
+    witnesses = torch.cat([witness / 2, witness, -witness])  # only the largest norm counts
+    torch.testing.assert_close(mmd_bound(shift, gram, witnesses), discrepancy(shift, witnesses))
     torch.testing.assert_close(
         mmd(shift, gram) ** 2, a @ gram @ a - 2 * a @ gram @ b + b @ gram @ b
     )
+
+
+def test_the_label_is_wrong_as_often_as_the_noise_says():
+    law, inputs = label_law(0.2), torch.arange(4) // 2
+    assert law[2 * inputs - 1 != LABELS].sum() == pytest.approx(0.2)
+    assert law[inputs == 1].sum() == pytest.approx(0.5)
+
+
+def test_the_stickiness_is_the_contraction_of_both_reference_chains():
+    processes = reference_processes(stickiness=0.2)
+    assert processes["Markov chain"].contraction == pytest.approx(0.2)
+    assert processes["hidden topics"].topics.contraction == pytest.approx(0.2)
 
 
 def test_weights_on_the_blocks_after_a_change_remove_the_shift():

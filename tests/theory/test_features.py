@@ -42,6 +42,17 @@ def test_the_orthogonal_error_matches_simulation(generator, n_directions):
     assert abs(squared.mean() - mean_squared_error(*PAIR, n_directions, "positive")) > noise
 
 
+@pytest.mark.parametrize("frames", [[1], [3, 1], [3, 3, 2]])
+def test_the_variances_of_independent_frames_add(frames, generator):
+    x, y = normal(2, 3, generator=generator) / 2
+
+    def variance_of_sum(n_directions, kind="orthogonal"):
+        return n_directions**2 * mean_squared_error(x, y, n_directions, kind).item()
+
+    parts = [variance_of_sum(n, "positive" if n == 1 else "orthogonal") for n in frames]
+    assert variance_of_sum(sum(frames)) == pytest.approx(sum(parts), rel=1e-12)
+
+
 def test_the_truncated_mean_matches_an_integral_over_the_disc():
     z, shrink = PAIR.sum(0).norm().item(), math.exp(-PAIR.square().sum() / 2)
 
@@ -68,3 +79,19 @@ def test_rescaled_features_survive_norms_that_overflow(generator):
     phi_q, phi_k = features.rescaled_exact_features(z[0], z[1:])
     kernel = phi_k @ phi_q
     torch.testing.assert_close(kernel / kernel.sum(), (z[1:] @ z[0]).softmax(0), rtol=1e-9, atol=0)
+
+
+def test_rescaled_features_survive_scores_far_apart():
+    k = torch.tensor([[-30.0], [29.9], [30.0]], dtype=torch.float64)
+    phi_q, phi_k = features.rescaled_exact_features(k[-1], k)
+    assert (phi_k @ phi_q).tolist() == pytest.approx([0, math.exp(-3), 1])
+
+
+def test_rescaled_features_keep_the_keys_kernel_across_the_query(generator):
+    z = normal(5, 3, generator=generator)
+    kernel = (z @ z.T).exp()
+    unexplained = kernel[1:, 1:] - torch.outer(kernel[0, 1:], kernel[0, 1:]) / kernel[0, 0]
+    phi_q, phi_k = features.rescaled_exact_features(z[0], z[1:])
+    across = phi_k - torch.outer(phi_k @ phi_q, phi_q)
+    gram = across @ across.T
+    torch.testing.assert_close(gram / gram.max(), unexplained / unexplained.max())

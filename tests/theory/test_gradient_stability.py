@@ -74,6 +74,17 @@ def test_lemmas_2_and_3a_hold(generator, replaced, others, key_bound, eta):
     assert (dual.gradient(eta) - other.gradient(eta)).norm() <= ROUNDING * epsilon
 
 
+def test_flipping_a_label_along_the_query_attains_lemma_2():
+    phi, eta = torch.full((4, 1), 3.0, dtype=torch.float64), 0.1
+    dual, other = (
+        head_dual(phi[-1], phi, phi.new_tensor([[y], [1], [1], [1]]), 3) for y in (1, -1)
+    )
+    epsilon = (dual.gradient(eta) - other.gradient(eta)).norm().item()
+    moved = (dual.predict(dual.step(eta)) - other.predict(other.step(eta))).item()
+    assert moved == pytest.approx(2 / 4)
+    assert one_step_stability(epsilon, eta, parameter_lipschitz=3.0) == pytest.approx(moved)
+
+
 def test_a_moving_normaliser_needs_its_own_term():
     """All features have length 1, but the first token's turns to the query and raises D by half."""
     labels, phi_q = torch.ones(101, 1).double(), torch.tensor([1.0, 0.0]).double()

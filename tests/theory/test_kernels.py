@@ -169,7 +169,7 @@ def test_taylor_kernel_is_the_partial_sum(x, order):
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_taylor_runs_from_uniform_to_softmax_attention(generator, mask):
-    q, k, v, _ = draw(generator, n_queries=5)
+    q, k, v, _ = draw(generator, n_queries=6)  # the first sees a later key, under the prefix
     for order, exact in [(0, uniform_attention), (40, softmax_attention)]:
         found = taylor_attention(q, k, v, order, **mask)
         assert_close(found, exact(q, k, v, **mask), rtol=0, atol=1e-13)

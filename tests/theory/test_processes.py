@@ -149,6 +149,11 @@ def test_an_urn_with_tiny_weights_repeats_its_first_draw(generator):
     assert stats.binomtest(int(states[:, 0].sum()), 400).pvalue > 1e-5
 
 
+def test_a_blocks_tokens_are_its_digits_with_the_highest_first():
+    process = HiddenTopics(TOPICS.topics, tensor([A, B]), 3)
+    assert process.tokens(torch.tensor([5, 21])).tolist() == [[0, 1, 2], [2, 1, 0]]
+
+
 def test_contraction_is_the_largest_variation_between_rows():
     assert CHAIN.contraction == pytest.approx(0.6)
     assert MarkovChain.sticky(tensor(A), 0.3).contraction == pytest.approx(0.3)
@@ -181,6 +186,7 @@ BAD = [
     ("initial", lambda: MarkovChain(tensor(P), tensor([math.nan, 0.5, 0.5]))),
     ("stickiness", lambda: MarkovChain.sticky(tensor(A), 1.5)),
     ("law", lambda: IID(tensor(P))),
+    ("law", lambda: IID(tensor([0.3333] * 3))),
     ("end", lambda: LinearDrift(tensor(A), tensor([0.5, 0.5]))),
     ("fraction", lambda: ChangePoint(tensor(A), tensor(B), math.nan)),
     ("weights", lambda: PolyaUrn(tensor([1.0, 0.0]))),

@@ -26,6 +26,8 @@ def test_uniform_attention_is_a_running_mean(generator):
     q, k, v = normal(3, 5, 2, generator=generator)
     expected = v.cumsum(0) / torch.arange(1, 6).unsqueeze(-1)
     torch.testing.assert_close(uniform_attention(q, k, v, causal=True), expected)
+    expected[:3] = v[:3].mean(0)
+    torch.testing.assert_close(uniform_attention(q, k, v, causal=True, prefix=3), expected)
 
 
 def literal_layer(layer, x, sees):
@@ -61,6 +63,14 @@ def test_a_batched_stack_matches_the_equations(generator, mask, sees, skip_scale
         torch.testing.assert_close(output, x, rtol=0, atol=1e-12)
 
 
+def test_random_weights_keep_the_size_of_their_input(generator):
+    layer = Layer.random(100, heads=2, head_dim=25, hidden=400, generator=generator)
+    for w in (layer.w_q, layer.w_k, layer.w_v, layer.w_1, layer.w_2):
+        # The variance of an output, when the inputs are independent with variance 1.
+        assert w.square().sum(-1).mean() == pytest.approx(1, abs=4.5 * (2 / w.numel()) ** 0.5)
+    assert layer.b_1.std() == pytest.approx(0.1, rel=4.5 / (2 * 400) ** 0.5)
+
+
 def test_a_prompt_keeps_its_blocks_in_order():
     tokens = torch.arange(6.0).reshape(3, 2, 1)
     assert make_prompt(tokens[:2], tokens[2]).flatten().tolist() == [0, 1, 2, 3, 4, 5]
@@ -73,6 +83,8 @@ def test_a_prompt_keeps_its_blocks_in_order():
         ({"v": torch.ones(2, 2)}, "v has 2"),
         ({"k": torch.full((3, 2), torch.nan)}, "k must be finite"),
         ({"v": torch.full((3, 2), -torch.inf)}, "v must be finite"),
+        ({"v": torch.tensor([[0.0], [torch.inf], [1.0]])}, "v must be finite"),
+        ({"v": torch.tensor([[0.0], [-torch.inf], [1.0]])}, "v must be finite"),
         ({"q": torch.ones(4, 2), "causal": True}, "more tokens"),
         ({"prefix": 1}, "needs causal"),
         ({"prefix": 4, "causal": True}, "prefix must lie"),
