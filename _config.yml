@@ -42,7 +42,11 @@ sphinx:
     html_title: In-context learning without independence
     html_static_path: [book/_static]
     html_css_files: [book.css]
+    html_js_files: [book.js]
+    html_context: {default_mode: auto}
     html_copy_source: false
+    html_use_index: false
+    html_show_search_summary: false  # it fetches pages, which one opened from disk may not
     html_theme_options:
       navbar_persistent: []  # or theme 1.3 shows two search boxes and a dead menu button
       home_page_in_toc: true
@@ -55,6 +59,9 @@ sphinx:
       papersize: a4paper
       extraclassoptions: openany,oneside
       figure_align: H
+      tableofcontents: '\renewcommand{\contentsname}{Contents}\setcounter{tocdepth}{0}\sphinxtableofcontents'
+      fncychap: ""
+      sphinxsetup: verbatimforcewraps
       makeindex: ""
       printindex: ""
       fvset: '\fvset{fontsize=\scriptsize}'

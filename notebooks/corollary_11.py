@@ -7,7 +7,7 @@
 # ---
 
 # %% [markdown]
-# # Notebook: the rates in $N$, $M$ and depth
+# # Notebook: the rates in demonstrations, features and depth
 #
 # We measure the quantities that the terms of the bound stand for, and fit their exponents. Then we
 # turn to the bound itself: which term is largest where, and which sizes reach a target.

@@ -30,8 +30,8 @@ def fetch(name: str, read: Callable[..., T]) -> T:
     options["revision"] = _PINNED.get(name)
     try:
         return read(name, **options)
-    except OSError:
-        pass  # not in the cache, or not all of it
+    except (OSError, ValueError):
+        pass  # not in the cache, or not all of it: a tokenizer without its files is a ValueError
     try:
         # One request that fails at once, where a download would retry each file in turn.
         hub.get_hf_file_metadata(url, timeout=15)

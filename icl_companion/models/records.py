@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 _HEADER_WITHIN = 30  # rows
@@ -48,7 +49,13 @@ def table_entries(text: str, names: Collection[str], usual: str) -> tuple[int, l
     if hint := re.match(r'"?sep=(.)"?[,;\t]*$', text.partition("\n")[0], re.IGNORECASE):
         separators, text = {hint[1]: None}, text[hint.end() :]  # Excel's own convention
     headers = {separator: _header(text, separator, names) for separator in separators}
-    separator = max(headers, key=lambda s: (_is_named(headers[s][1], names), len(headers[s][1])))
+
+    def fit(candidate: str) -> tuple[bool, int, int]:
+        header, rows = headers[candidate][1], islice(_rows(text, candidate), _HEADER_WITHIN)
+        alike = sum(len(cells) == len(header) > 1 for _, cells in rows)
+        return _is_named(header, names), alike, len(header)
+
+    separator = max(headers, key=fit)
     start, header = headers[separator]
     body = "\n".join(text.split("\n")[start:])
     rows = _body(body, separator if len(header) > 1 else _NO_SEPARATOR, start, len(header))
@@ -83,7 +90,7 @@ def _rows(text: str, separator: str, skipped: int = 0, **dialect: Any) -> Iterat
 
 def _header(text: str, separator: str, names: Collection[str]) -> Row:
     """The first row that names a wanted column, or else the first that is as wide as the rest."""
-    rows = [row for _, row in zip(range(_HEADER_WITHIN), _rows(text, separator), strict=False)]
+    rows = list(islice(_rows(text, separator), _HEADER_WITHIN))
     if not rows:
         raise LineError(1, "the table is empty.")
     widths = [sum(map(bool, cells)) for _, cells in rows]

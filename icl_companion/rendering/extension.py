@@ -13,6 +13,7 @@ from sphinx.errors import SphinxError
 from icl_companion.rendering import figures, markup, overview
 from icl_companion.rendering.notebook_pages import notebook_listing, notebook_page, write_downloads
 from icl_companion.rendering.numbering import number_exercises_by_page, use_paper_numbers
+from icl_companion.rendering.print_layout import adapt_for_print
 from icl_companion.rendering.session import Session, session
 from icl_companion.rendering.site import STAMP_NAME
 from icl_companion.rendering.store import Store
@@ -90,12 +91,14 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.add_directive("run-times", overview.RunTimes)
     app.add_directive("versions", overview.Versions)
     app.add_directive("result-table", markup.ResultTable)
+    app.add_directive("result-text", markup.ResultText)
     app.add_directive("checks", markup.Checks)
     app.add_directive("implementation", markup.Implementation)
     app.connect("builder-inited", _start)
     app.connect("env-get-outdated", _reread_everything)
     app.connect("source-read", _swap_in_notebook)
     app.connect("doctree-read", _finish_page)
+    app.connect("doctree-read", adapt_for_print)
     app.connect("env-updated", _refuse_if_incomplete)
     app.connect("env-get-updated", use_paper_numbers, priority=900)
     app.connect("env-get-updated", number_exercises_by_page, priority=900)

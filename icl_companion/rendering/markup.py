@@ -121,6 +121,17 @@ class ResultTable(ResultDirective):
         return [table]
 
 
+class ResultText(ResultDirective):
+    """A recorded text of several lines, exactly as it is."""
+
+    required_arguments = 1
+
+    def build(self) -> list[nodes.Node]:
+        entry, name = resolve(self.env, self.arguments[0])
+        text = str(lookup(entry.results.values, name, "value", entry.stem).value)
+        return [nodes.literal_block(text, text, language="text", classes=["result-text"])]
+
+
 class Checks(ResultDirective):
     """Every check of a notebook: what was measured and what was required."""
 

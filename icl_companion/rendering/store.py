@@ -33,7 +33,8 @@ class Entry:
     @property
     def tally(self) -> str:
         total = len(self.results.checks)
-        return f"{total - len(self.results.failed_checks)}\N{NO-BREAK SPACE}of {total}"
+        passed = total - len(self.results.failed_checks)
+        return f"{passed} of {total}".replace(" ", "\N{NO-BREAK SPACE}")
 
 
 class Store:

@@ -91,7 +91,7 @@ def mmd_bound(
     gram: Float[Tensor, "kinds kinds"],
     losses: Float[Tensor, "predictors kinds"],
 ) -> Float[Tensor, "*batch"]:
-    """disc <= B MMD, where B is the largest kernel norm of a row of `losses` less a constant."""
+    """disc <= B_F MMD, with B_F the largest kernel norm of a row of `losses` less a constant."""
     _check_class(shift, losses)
     distance = mmd(shift, gram)
     root, failed = torch.linalg.cholesky_ex(gram)

@@ -22,7 +22,7 @@ def one_step_stability(epsilon: float, eta: float, parameter_lipschitz: float) -
 
 
 def feature_bound(omega: Float[Tensor, "features dim"], radius: float) -> float:
-    """B: a bound on |phi(z)| over |z| <= radius, for Eq. 3 with the directions omega."""
+    """B_phi: a bound on |phi(z)| over |z| <= radius, for Eq. 3 with the directions omega."""
     length = _lengths(omega, radius)
     nearest = (length - radius).clamp(min=0)
     return _root_mean_exp(length**2 - nearest**2)
@@ -53,7 +53,7 @@ def gradient_stability(
     replaced: int = 1,
     drift: float = 0.0,
 ) -> float:
-    """Lemma 3a: epsilon = (M_F C) B (2 j + drift) / (eta D) when j tokens are replaced.
+    """Lemma 3a: epsilon = (M_F C) B_phi (2 j + drift) / (eta D) when j tokens are replaced.
 
     If D moves to D', `normaliser` is the smaller of the two and `drift` is n |D - D'| over it.
 

@@ -61,7 +61,7 @@ def fixed_prompt_bound(
 
 
 def hermite_series(norm_bound: float, dim: int) -> float:
-    """S = sum over j >= 1 of (2r)^j sqrt(d (d+1) ... (d+j-1)) / j!, for keys of dimension d.
+    """S_phi = sum over j >= 1 of (2r)^j sqrt(d (d+1) ... (d+j-1)) / j!, for keys of dimension d.
 
     >>> round(hermite_series(0.5, 2), 2)
     4.3
@@ -80,7 +80,7 @@ def hermite_series(norm_bound: float, dim: int) -> float:
 def all_prompts_bound(
     norm_bound: float, dim: int, n_features: float, delta: float, value_bound: float = 1.0
 ) -> float:
-    """Lemma 7b: with probability 1 - delta, every prompt's error is at most 3CS / sqrt(M delta)."""
+    """Lemma 7b: with probability 1 - delta, no prompt's error exceeds 3C S_phi / sqrt(M delta)."""
     require_positive(n_features=n_features, value_bound=value_bound)
     require_probability(delta=delta)
     return 3 * value_bound * hermite_series(norm_bound, dim) / math.sqrt(n_features * delta)

@@ -18,7 +18,7 @@ from icl_companion.theory.validation import require, require_finite
 
 
 def taylor_kernel(scores: Float[Tensor, "*batch"], order: int) -> Float[Tensor, "*batch"]:
-    """T_m(x) = 1 + x + ... + x^m / m!, by Horner's rule.
+    """T_J(x) = 1 + x + ... + x^J / J!, by Horner's rule.
 
     >>> taylor_kernel(torch.tensor([-2.0, 1.0]), 2).tolist()
     [1.0, 2.5]

@@ -99,7 +99,7 @@ def merge_heads(h: Float[Tensor, "*batch heads tokens dim_v"]) -> Float[Tensor, 
 
 @dataclass(frozen=True)
 class Transformer:
-    """A stack of layers. With `skip_scale` c, a layer T maps x to x + c T(x) in place of T(x)."""
+    """A stack of layers. With `skip_scale` alpha, a layer T maps x to x + alpha T(x), not T(x)."""
 
     layers: Sequence[Layer]
     skip_scale: float | None = None

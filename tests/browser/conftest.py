@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 SITE = Path(os.environ.get("ICL_SITE", "_build/html")).resolve()
 NAMES = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
@@ -33,18 +33,23 @@ def site():
 
 
 @pytest.fixture(scope="session")
-def browser():
+def context():
     if not (program := next(filter(None, map(shutil.which, NAMES)), None)):
         lacking("the browser tests need Chromium, on PATH or named by CHROMIUM")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+        browser = playwright.chromium.launch(
+            executable_path=program, args=[*QUIET, "--disable-gpu"]
+        )
+        context = browser.new_context(offline=True)
+        context.set_default_timeout(90_000)
+        expect.set_options(timeout=30_000)
+        context.new_page()  # keeps the window, which is slow to open, between tests
+        yield context
 
 
 @pytest.fixture
-def visit(browser, site):
+def visit(context, site):
     """Opens a page with its formulas typeset. The test fails on any trouble that the page has."""
-    context = browser.new_context(viewport={"width": 1280, "height": 900}, offline=True)
-    context.set_default_timeout(90_000)
     page, trouble = context.new_page(), []
     page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
     page.on("requestfailed", lambda request: trouble.append(f"failed: {request.url}"))
@@ -57,5 +62,5 @@ def visit(browser, site):
         return page
 
     yield go
-    context.close()
+    page.close()
     assert not trouble

@@ -9,7 +9,7 @@ from urllib.request import url2pathname
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
-PHONE = {"width": 400, "height": 800}
+PHONE, DESKTOP = {"width": 400, "height": 800}, {"width": 1280, "height": 900}
 BROKEN_FORMULAS = r"""() => {
   const broken = [...document.querySelectorAll(".math")].filter((formula) =>
     !formula.querySelector("mjx-container") || formula.querySelector('merror, [mathcolor="red"]'));
@@ -23,6 +23,15 @@ LINKS = "links => links.map((a) => new URL(a.getAttribute('href'), document.base
 UNFOLD = """() => {
   document.querySelectorAll("main details").forEach((node) => (node.open = true));
   document.querySelectorAll(".toggle-hidden").forEach((n) => n.classList.remove("toggle-hidden"));
+}"""
+# axe takes time for each element: thin out formulas, and keep one code token of each colour.
+THIN_OUT = """() => {
+  const seen = new Set();
+  for (const node of document.querySelectorAll("mjx-container")) node.textContent = "x";
+  for (const code of document.querySelectorAll("pre")) {
+    const kept = [...code.children].filter((n) => !seen.has(n.className) && seen.add(n.className));
+    code.replaceChildren(...kept, code.textContent);
+  }
 }"""
 
 
@@ -42,7 +51,7 @@ def is_dead(link):
 def serious_findings(page, **options):
     found = Axe().run(page, options={"resultTypes": ["violations"], "preload": False, **options})
     return [
-        f"{violation['id']}: {node['html'][:150]} {node['failureSummary']}"
+        f"{violation['id']}: {node['html'][:150]} {node['failureSummary']!r}"
         for violation in found.response["violations"]
         if violation["impact"] in ("serious", "critical")
         for node in violation["nodes"][:3]
@@ -56,13 +65,15 @@ def test_a_page_is_whole_and_legible(visit, name):
     assert page.evaluate(BROKEN_FORMULAS) == []
     assert page.evaluate(MISSING_IMAGES) == []
     assert list(filter(is_dead, page.eval_on_selector_all("a[href]", LINKS))) == []
-    assert serious_findings(page) == []
-
     page.set_viewport_size(PHONE)
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+    page.evaluate(THIN_OUT)
+    assert not (found := serious_findings(page)), "\n".join(found)
+    page.set_viewport_size(DESKTOP)
     page.emulate_media(color_scheme="dark")
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
-    assert serious_findings(page, runOnly=["color-contrast"]) == []
-    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    assert not (found := serious_findings(page)), "\n".join(found)
 
 
 def test_these_checks_notice_a_spoilt_page(visit, site):

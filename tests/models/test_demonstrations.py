@@ -186,3 +186,11 @@ def test_python_values():
 def test_python_values_that_are_refused(items, message):
     with pytest.raises(InputError, match=message):
         pool_of(items)
+
+
+def test_a_comma_in_the_title_does_not_hide_the_semicolons(tmp_path):
+    file = tmp_path / "pool.csv"
+    rows = table([("sentence", "mood"), *PAIRS], ";")
+    file.write_text(f"Reviews, spring, north\n{rows}", encoding="utf-8")
+    with pytest.raises(InputError, match="the columns are 'sentence', 'mood'"):
+        read_demonstrations(file, column="sentnce")

@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -135,3 +136,9 @@ def test_the_chapters_share_bound_is_attained_by_opposite_values():
 def test_effective_number():
     shares = torch.tensor([[0.1, 0.1, 0.1], [0.2, 0.2, 0.0], [0.0, 0.0, 1e-3]])
     assert effective_number(shares).tolist() == close([3, 2, 1])
+
+
+def test_a_model_folder_may_be_a_path(save_model):
+    folder = save_model("gpt2")
+    found = [diagnose(["ab", "cd"], "ab", model=m, n_orders=2) for m in (folder, Path(folder))]
+    assert found[0].table.equals(found[1].table)

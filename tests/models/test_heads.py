@@ -96,7 +96,7 @@ def test_long_prompts_are_refused_and_special_tokens_stay_text(tiny_model):
 FETCH = """
 from icl_companion.models.hub import fetch
 def read(name, **options):
-    raise OSError("not cached")
+    raise ValueError("what transformers raises when only the tokenizer is not cached")
 fetch("someone/model", read)
 """
 

@@ -26,7 +26,7 @@ widgets.mount("drift", ({ "explore.dials": grid }) => {
     series.at(-1).note = `± ${Number(at["risk margin"].toPrecision(1))}`;
     const best = Math.min(at.stability, at["finite alphabet"]);
     const worth = best >= 1 ? "is vacuous" : best < at["best constant"] ? "beats the best constant" : "does not beat the best constant";
-    const axes = { xs: [sizes[0], sizes.at(-1)], ys: [0.01, 10], mark: size.value, description: "Risk and bounds against N" };
+    const axes = { xs: [sizes[0], sizes.at(-1)], ys: [0.04, 10], mark: size.value, description: "Risk and bounds against N" };
     return [
       `The observed loss is ${format(at.emp)} and the discrepancy ${format(at.disc)}. On average, the better valid bound ${worth}.`,
       curves(width, series, axes),

@@ -63,7 +63,7 @@ window.widgets = (() => {
 
   /** Curves against N on logarithmic axes. Each series has `points`; `mark` is an N to point out. */
   function curves(width, series, { xs: [left, right], ys: [low, high], mark, description }) {
-    const height = 250, box = { x: 44, y: 8, width: width - 62, height: height - 50 };
+    const height = 250, box = { x: 44, y: 8, width: width - 70, height: height - 50 };
     const x = (value) => box.x + (box.width * Math.log(value / left)) / (Math.log(right / left) || 1);
     const y = (value) => box.y + (box.height * Math.log(high / Math.max(value, low / 10))) / Math.log(high / low);
     const decades = (from, to) => range(Math.ceil(Math.log10(from)), Math.floor(Math.log10(to))).map((k) => 10 ** k);

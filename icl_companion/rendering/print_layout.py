@@ -1,0 +1,40 @@
+"""What a page needs changed before Sphinx writes it as LaTeX."""
+
+from docutils import nodes
+from sphinx import addnodes
+from sphinx.application import Sphinx
+from sphinx.util.texescape import escape
+
+
+def adapt_for_print(app: Sphinx, doctree: nodes.document) -> None:
+    """A `doctree-read` hook."""
+    if app.builder.format != "latex":
+        return
+    for formula in doctree.findall(nodes.math_block):
+        _free_tag(formula)
+    if app.env.docname == app.config.root_doc and (page := doctree.next_node(nodes.section)):
+        _make_preface(page)
+        for toc in list(doctree.findall(addnodes.toctree)):
+            if toc.get("caption"):
+                toc.parent.insert(
+                    toc.parent.index(toc), _latex(rf"\part{{{escape(toc['caption'])}}}")
+                )
+
+
+def _free_tag(formula: nodes.math_block) -> None:
+    """Sphinx wraps a display in LaTeX's `split`, where a tag is an error."""
+    if r"\tag" in formula.astext() and not formula.get("nowrap"):
+        formula["nowrap"], body = True, formula.astext().strip()
+        formula[:] = [nodes.Text(rf"\begin{{equation*}}{body}\end{{equation*}}")]
+
+
+def _make_preface(page: nodes.section) -> None:
+    """Each section of the front page would otherwise become a chapter."""
+    page.insert(1, _latex(r"\chapter*{Preface}"))
+    for section in [child for child in page.children if isinstance(child, nodes.section)]:
+        title, *body = section.children
+        section.replace_self([nodes.rubric("", title.astext()), *body])
+
+
+def _latex(text: str) -> nodes.Node:
+    return nodes.raw("", text, format="latex")
