@@ -12,6 +12,8 @@ def adapt_for_print(app: Sphinx, doctree: nodes.document) -> None:
         return
     for formula in doctree.findall(nodes.math_block):
         _free_tag(formula)
+    for box in doctree.findall(nodes.admonition):
+        _title_proof(box)
     if app.env.docname == app.config.root_doc and (page := doctree.next_node(nodes.section)):
         _make_preface(page)
         for toc in list(doctree.findall(addnodes.toctree)):
@@ -26,6 +28,14 @@ def _free_tag(formula: nodes.math_block) -> None:
     if r"\tag" in formula.astext() and not formula.get("nowrap"):
         formula["nowrap"], body = True, formula.astext().strip()
         formula[:] = [nodes.Text(rf"\begin{{equation*}}{body}\end{{equation*}}")]
+
+
+def _title_proof(box: nodes.admonition) -> None:
+    """A proof's box would have an empty title bar."""
+    opening = box.next_node(nodes.Text)
+    if "proof" in box["classes"] and opening and opening.startswith("Proof. "):
+        opening.parent.replace(opening, nodes.Text(opening.removeprefix("Proof. ")))
+        box.insert(0, nodes.title(text="Proof"))
 
 
 def _make_preface(page: nodes.section) -> None:

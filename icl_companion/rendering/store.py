@@ -65,10 +65,8 @@ class Store:
         if found := flaws(recorded):
             raise CompanionError("; ".join(found))
         caveat = self.plan.published.get(stem)
-        if caveat is not None and (
-            reason := why_stale(recorded, notebook.job("book"), kinds=["code"])
-        ):
-            caveat += f" They may be out of date: {reason} after they were computed."
+        if caveat is not None and why_stale(recorded, notebook.job("book"), kinds=["code"]):
+            caveat += " They may be out of date: the code has changed since."
         return Entry(stem, folder, recorded, caveat)
 
     def notices(self, stems: Iterable[str]) -> list[str]:

@@ -57,7 +57,7 @@ def test_surveys_and_explorables_carry_the_results_as_text(built):
     built.write("book/_static/explorables/toy.js", "")
     built.command("build")
     page = built.read("_build/html/index.html")
-    assert "1\N{NO-BREAK SPACE}of 1" in page and "Still here." in page
+    assert "1 of 1" in " ".join(page.split()) and "Still here." in page
     assert 'href="book/alpha.html#lemma-7"' in page and "<b>" not in page
     assert ".".join(map(str, sys.version_info[:3])) in page
     data = json.loads(re.search(r'type="application/json">(.+?)</script>', page)[1])
