@@ -1,5 +1,6 @@
 """Reads YAML files as people save them."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from icl_companion.errors import InputError
 from icl_companion.textfiles import read_text
 
 MAX_YAML_BYTES = 1_000_000
+_KEY = re.compile(r"^[ \xa0]*\w+:[ \xa0]*", re.MULTILINE)
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -37,7 +39,10 @@ def parse_yaml(text: str, origin: str) -> Any:
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """A YAML file of `name: value` lines."""
-    document = parse_yaml(read_text(path, max_bytes=MAX_YAML_BYTES), str(path)) or {}
+    text = read_text(path, max_bytes=MAX_YAML_BYTES)
+    # Text pasted from a web page has no-break spaces in its indents and after its keys.
+    text = _KEY.sub(lambda key: key[0].replace("\N{NO-BREAK SPACE}", " "), text)
+    document = parse_yaml(text, str(path)) or {}
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold `name: value` lines.")
     return document

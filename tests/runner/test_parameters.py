@@ -121,3 +121,9 @@ def test_the_books_notebooks_declare_their_parameters_fully(path):
         assert parameter.help, parameter.name
         if "int" in parameter.annotation or "float" in parameter.annotation:
             assert parameter.allowed, parameter.name
+
+
+def test_no_break_spaces_around_keys_are_spaces_and_in_values_are_kept(tmp_path):
+    file = tmp_path / "pasted.yml"
+    file.write_text("grid:\n\xa0\xa0n:\xa0[1]\nquery:\xa0a\xa0b\n", encoding="utf-8")
+    assert read_mapping(file) == {"grid": {"n": ["1"]}, "query": "a\xa0b"}
