@@ -65,7 +65,11 @@ sphinx:
       makeindex: ""
       printindex: ""
       fvset: '\fvset{fontsize=\scriptsize}'
-      preamble: |  # the same macros as MathJax has below
+      preamble: |
+        \IfFontExistsTF{DejaVu Sans Mono}{\setmonofont{DejaVu Sans Mono}[Scale=0.85]}{}
+        \setlength{\tymin}{60pt}  % the narrowest column of a table
+        \AddToHook{env/sphinxadmonition/before}{\par\needspace{7\baselineskip}}  % no stranded title
+        % The same macros as MathJax has below.
         \newcommand{\E}{\mathbb{E}}
         \AtBeginDocument{\renewcommand{\P}{\mathbb{P}}}
         \newcommand{\R}{\mathbb{R}}

@@ -14,6 +14,12 @@ def adapt_for_print(app: Sphinx, doctree: nodes.document) -> None:
         _free_tag(formula)
     for box in doctree.findall(nodes.admonition):
         _title_proof(box)
+    for cell in doctree.findall(nodes.entry):
+        if not cell.astext():  # which would double its row's height
+            cell[:] = [_latex("~")]
+    for origin in list(doctree.findall(nodes.paragraph)):
+        if "origin" in origin["classes"]:  # keep a listing's file name with its code
+            origin.parent.insert(0, _latex(r"\needspace{6\baselineskip}"))
     if app.env.docname == app.config.root_doc and (page := doctree.next_node(nodes.section)):
         _make_preface(page)
         for toc in list(doctree.findall(addnodes.toctree)):
@@ -40,7 +46,7 @@ def _title_proof(box: nodes.admonition) -> None:
 
 def _make_preface(page: nodes.section) -> None:
     """Each section of the front page would otherwise become a chapter."""
-    page.insert(1, _latex(r"\chapter*{Preface}"))
+    page.insert(1, _latex(r"\chapter*{Preface}\markboth{Preface}{Preface}"))
     for section in [child for child in page.children if isinstance(child, nodes.section)]:
         title, *body = section.children
         section.replace_self([nodes.rubric("", title.astext()), *body])
