@@ -102,6 +102,7 @@ class Book:
             "book/alpha.md": CHAPTER,
             "book/references.bib": "",
             "book/_static/book.css": "",
+            "book/_static/book.js": "",
             "notebooks/alpha.py": NOTEBOOK.replace("IMPORTS", "import outer"),
             "notebooks/beta.py": NOTEBOOK.replace("IMPORTS", ""),
             "outer.py": "import inner\n",

@@ -98,15 +98,22 @@ def test_the_pdf_has_the_papers_numbers_and_survives_a_failed_run(built):
         pytest.skip(str(error))
     if not shutil.which("pdftotext"):
         pytest.skip("pdftotext is not installed")
-    built.edit("book/alpha.md", "```{result-figure} plot\nA caption.\n```", "")  # no real picture
-    built.edit(
-        "_toc.yml", "  - file: notebooks/beta\n", "  - file: notebooks/beta\n  - file: book/beta\n"
-    )
+    draw = 'Figure().savefig(results.figure_path(folder, "plot", "pdf"))'
+    for stem in ("alpha", "beta"):
+        real = f"from matplotlib.figure import Figure; {draw}; found ="
+        built.edit(f"notebooks/{stem}.py", "found =", real)
+    built.write("_toc.yml", built.read("_toc.yml") + "  - file: book/beta\n")
     built.write("book/beta.md", "# Beta\n\n$\\disc + \\norm{x}$\n")
     built.command("build", "--pdf")
     pdf = built.root / "_build/book.pdf"
     text = " ".join(subprocess.check_output(["pdftotext", pdf, "-"], encoding="utf-8").split())
-    for expected in ("The square of 3 is 9", "Lemma 7a", "See Lemma 7.", "Proposition C1"):
+    for expected in (
+        "The square of 3 is 9",
+        "A caption.",
+        "Lemma 7a",
+        "See Lemma 7.",
+        "Proposition C1",
+    ):
         assert expected in text
     before = pdf.read_bytes()
     built.write("book/beta.md", "# Beta\n\n$\\nonsense$\n")
