@@ -46,6 +46,7 @@ sphinx:
     html_context: {default_mode: auto}
     html_copy_source: false
     html_use_index: false
+    html_domain_indices: false
     html_show_search_summary: false  # it fetches pages, which one opened from disk may not
     html_theme_options:
       navbar_persistent: []  # or theme 1.3 shows two search boxes and a dead menu button

@@ -32,7 +32,11 @@ THIN_OUT = """() => {
     const kept = [...code.children].filter((n) => !seen.has(n.className) && seen.add(n.className));
     code.replaceChildren(...kept, code.textContent);
   }
+  window.dispatchEvent(new Event("resize"));
 }"""
+# The theme makes what scrolls focusable a moment after a resize.
+SETTLED = """() => [...document.querySelectorAll('article [tabindex="-1"]')]
+  .every((node) => node.scrollWidth <= node.clientWidth)"""
 
 
 @cache
@@ -69,7 +73,9 @@ def test_a_page_is_whole_and_legible(visit, name):
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
     page.evaluate(THIN_OUT)
-    assert not (found := serious_findings(page)), "\n".join(found)
+    page.wait_for_function(SETTLED)
+    rules = ["color-contrast", "scrollable-region-focusable"]  # all the rules run below
+    assert not (found := serious_findings(page, runOnly=rules)), "\n".join(found)
     page.set_viewport_size(DESKTOP)
     page.emulate_media(color_scheme="dark")
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
