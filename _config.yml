@@ -65,7 +65,7 @@ sphinx:
       sphinxsetup: verbatimforcewraps
       makeindex: ""
       printindex: ""
-      fvset: '\fvset{fontsize=\scriptsize}'
+      fvset: '\fvset{fontsize=\footnotesize}'
       preamble: |
         \IfFontExistsTF{DejaVu Sans Mono}{\setmonofont{DejaVu Sans Mono}[Scale=0.85]}{}
         \setlength{\tymin}{60pt}  % the narrowest column of a table
@@ -82,6 +82,7 @@ sphinx:
         \newcommand{\norm}[1]{\lVert #1 \rVert}
         \newcommand{\abs}[1]{\lvert #1 \rvert}
     mathjax3_config:
+      chtml: {matchFontHeight: false, scale: 1.1}  # the same widths, whatever the text font
       tex:
         macros:
           E: '\mathbb{E}'

@@ -1,6 +1,8 @@
 """Times the command line against plain papermill. Run it in a clone, after `make book`.
 
-python benchmarks/runner.py
+python benchmarks/runner.py [--builds]
+
+With --builds it first times the quick profile and the whole book, each from nothing.
 """
 
 import os
@@ -43,20 +45,26 @@ def prose_edit(scratch: Path) -> float:
 
 def main() -> None:
     print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores")
+    if "--builds" in sys.argv:
+        for profile in ("quick", "book"):
+            taken = seconds("icl-companion", "build", "--force", "--profile", profile)
+            print(f"{profile} profile from nothing: {taken:.0f} s")
     print(f"--help: {median_seconds('--help'):.2f} s; list: {median_seconds('list'):.2f} s")
     print(f"unchanged rebuild: {median_seconds('build'):.1f} s")
     with tempfile.TemporaryDirectory() as name:
         scratch, home = Path(name), Path.cwd()
-        ours = median_seconds("run", NOTEBOOK, "--out", scratch / "one")
+        run = ["icl-companion", "run", NOTEBOOK, "--out", scratch / "one"]
         plain = ["papermill", scratch / "one/notebook.ipynb", scratch / "out.ipynb"]
-        loop = [seconds(*plain, "-p", "seed", seed) for seed in range(POINTS)]
-        theirs = statistics.median(loop)
-        print(f"one notebook: {ours:.1f} s, papermill {theirs:.1f} s, ratio {ours / theirs:.2f}")
+        # In turn, so that a change in the machine's speed falls on both.
+        pairs = [[seconds(*c, "-p", "seed", seed) for c in (run, plain)] for seed in range(POINTS)]
+        ours, loop = (sum(times) for times in zip(*pairs, strict=True))
+        means = f"{ours / POINTS:.1f} s, papermill {loop / POINTS:.1f} s"
+        print(f"one notebook: {means}, ratio {ours / loop:.2f}")
 
         grid = scratch / "grid.yml"
         grid.write_text(f"notebook: {NOTEBOOK}\ngrid: {{seed: {list(range(POINTS))}}}", "utf-8")
         sweep = seconds("icl-companion", "sweep", grid, "--out", scratch / "sweep")
-        print(f"{POINTS} points: {sweep:.0f} s, loop {sum(loop):.0f} s, {sum(loop) / sweep:.2f}x")
+        print(f"{POINTS} points: {sweep:.0f} s, loop {loop:.0f} s, {loop / sweep:.2f}x")
         print(f"prose edit: {prose_edit(scratch):.1f} s")
         os.chdir(home)
 

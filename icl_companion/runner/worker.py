@@ -171,6 +171,7 @@ def main() -> None:
     finally:
         _kill_descendants()
         sockets.cleanup()
+    os._exit(0)  # the runner waits for this, and Python's own teardown is slow
 
 
 if __name__ == "__main__":

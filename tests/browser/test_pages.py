@@ -18,6 +18,9 @@ BROKEN_FORMULAS = r"""() => {
   const leftovers = prose.textContent.match(/.{0,30}(\$|\\[a-z(]|\{\w+\}`).{0,30}/g) ?? [];
   return [...broken.map((formula) => formula.textContent), ...leftovers];
 }"""
+BEHEADED_FORMULAS = """() => [...document.querySelectorAll("div.math mjx-container")]
+  .filter((f) => f.getBoundingClientRect().left < f.parentNode.getBoundingClientRect().left - 1)
+  .map((formula) => formula.textContent)"""
 MISSING_IMAGES = "() => [...document.images].filter((i) => !i.naturalWidth).map((i) => i.src)"
 LINKS = "links => links.map((a) => new URL(a.getAttribute('href'), document.baseURI).href)"
 UNFOLD = """() => {
@@ -71,6 +74,7 @@ def test_a_page_is_whole_and_legible(visit, name):
     assert list(filter(is_dead, page.eval_on_selector_all("a[href]", LINKS))) == []
     page.set_viewport_size(PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    assert page.evaluate(BEHEADED_FORMULAS) == []
 
     page.evaluate(THIN_OUT)
     page.wait_for_function(SETTLED)
