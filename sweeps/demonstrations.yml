@@ -1,4 +1,5 @@
 # The whole bound of Theorem 10 against the number of demonstrations, N.
+# Some checks fail at some points, as where the bound is vacuous. The summary counts them.
 notebook: theorem_10
 profile: quick
 grid:

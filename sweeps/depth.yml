@@ -1,4 +1,5 @@
 # The whole bound of Theorem 10 against depth, for a gentle and a steep FFN.
+# Some checks fail at some points, as where the bound is vacuous. The summary counts them.
 notebook: theorem_10
 profile: quick
 parameters:
