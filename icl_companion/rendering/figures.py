@@ -11,7 +11,14 @@ from docutils.parsers.rst import directives
 
 from icl_companion import results, spreadsheet
 from icl_companion.errors import CompanionError
-from icl_companion.rendering.markup import ResultDirective, lookup, page_link, read_table, resolve
+from icl_companion.rendering.markup import (
+    ResultDirective,
+    entry_of,
+    lookup,
+    page_link,
+    read_table,
+    resolve,
+)
 from icl_companion.rendering.session import session
 from icl_companion.rendering.store import ASSETS, Entry, asset_url
 
@@ -102,7 +109,7 @@ class Explorable(ResultDirective):
         if "." in reference:
             header, *rows = read_table(*resolve(self.env, reference))
             return [dict(zip(header, map(_json_cell, row), strict=True)) for row in rows]
-        recorded = resolve(self.env, f"{reference}.")[0].results
+        recorded = entry_of(self.env, reference).results
         values = {name: _json_cell(str(entry.value)) for name, entry in recorded.values.items()}
         return {"values": values, "parameters": recorded.parameters}
 

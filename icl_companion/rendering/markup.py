@@ -28,9 +28,14 @@ T = TypeVar("T")
 _SIGNS = {"<=": "≤", ">=": "≥", "==": "="}
 
 
+def entry_of(env: BuildEnvironment, stem: str) -> Entry:
+    """A notebook's results: the page's own, if no stem is given."""
+    return session(env).use(stem.strip() or posixpath.basename(env.docname), env.docname)
+
+
 def resolve(env: BuildEnvironment, reference: str) -> tuple[Entry, str]:
     stem, _, name = reference.strip().rpartition(".")
-    return session(env).use(stem or posixpath.basename(env.docname), env.docname), name
+    return entry_of(env, stem), name
 
 
 def lookup(entries: Mapping[str, T], name: str, kind: str, stem: str) -> T:
@@ -69,7 +74,7 @@ class NumberRole(SphinxRole):
 
     def _quote(self, reference: str, spec: str) -> list[nodes.Node]:
         if self.name == "checks":
-            return [nodes.Text(resolve(self.env, f"{reference}.")[0].tally)]
+            return [nodes.Text(entry_of(self.env, reference).tally)]
         entry, name = resolve(self.env, reference)
         if self.name == "param":
             return typeset(lookup(entry.results.parameters, name, "parameter", entry.stem), spec)
@@ -103,9 +108,6 @@ class ResultDirective(SphinxDirective):
     def caption(self) -> list[nodes.Node]:
         return self.parse_inline("\n".join(self.content), lineno=self.lineno)[0]
 
-    def own_entry(self) -> Entry:
-        return resolve(self.env, f"{''.join(self.arguments)}.")[0]
-
 
 class ResultTable(ResultDirective):
     """A recorded table, with its caption."""
@@ -138,7 +140,7 @@ class Checks(ResultDirective):
     optional_arguments = 1
 
     def build(self) -> list[nodes.Node]:
-        entry = self.own_entry()
+        entry = entry_of(self.env, "".join(self.arguments))
         if not entry.results.checks:
             raise CompanionError(f"{entry.stem} recorded no checks")
         rows: list[list[list[nodes.Node]]] = [

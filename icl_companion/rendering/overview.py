@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from docutils import nodes
 
 from icl_companion.errors import CompanionError
-from icl_companion.rendering.markup import ResultDirective, lookup, make_table, page_link, resolve
+from icl_companion.rendering.markup import ResultDirective, entry_of, lookup, make_table, page_link
 from icl_companion.rendering.numbers import typeset
 from icl_companion.rendering.session import session
 from icl_companion.rendering.store import Entry
@@ -95,7 +95,7 @@ def _list_item(box: _Box) -> nodes.Node:
 
 class _Survey(ResultDirective):
     def entries(self) -> list[Entry]:
-        return [resolve(self.env, f"{stem}.")[0] for stem in session(self.env).store.entries]
+        return [entry_of(self.env, stem) for stem in session(self.env).store.entries]
 
 
 class RunTimes(_Survey):
