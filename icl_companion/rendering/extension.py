@@ -78,7 +78,8 @@ def _copy_assets(app: Sphinx, error: Exception | None) -> None:
     if error is None and app.builder.format in ("html", "latex"):
         store = session(app.env).store
         store.copy_assets(Path(app.outdir))
-        write_downloads(store, Sources(Path(app.srcdir)), Path(app.outdir))
+        if app.builder.format == "html":
+            write_downloads(store, Sources(Path(app.srcdir)), Path(app.outdir))
 
 
 def setup(app: Sphinx) -> dict[str, Any]:

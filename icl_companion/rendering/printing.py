@@ -20,7 +20,7 @@ PDF_NAME = "book.pdf"
 _PROGRAMS = {"xelatex": "texlive-xetex", "kpsewhich": "texlive-xetex", "latexmk": "latexmk"}
 _TEX_FILES = {
     "fontspec.sty polyglossia.sty fancyvrb.sty booktabs.sty parskip.sty": "texlive-xetex",
-    "capt-of.sty fncychap.sty framed.sty needspace.sty tabulary.sty": "texlive-latex-extra",
+    "capt-of.sty framed.sty needspace.sty tabulary.sty": "texlive-latex-extra",
     "titlesec.sty upquote.sty varwidth.sty wrapfig.sty": "texlive-latex-extra",
     "pzdr.tfm": "texlive-fonts-recommended",
     "FreeSerif.otf FreeSans.otf FreeMono.otf": "fonts-freefont-otf",
