@@ -96,16 +96,17 @@ def test_long_prompts_are_refused_and_special_tokens_stay_text(tiny_model):
 FETCH = """
 from icl_companion.models.hub import fetch
 def read(name, **options):
-    raise ValueError("what transformers raises when only the tokenizer is not cached")
+    raise {error}("not cached")
 fetch("someone/model", read)
 """
 
 
+@pytest.mark.parametrize("error", ["OSError", "ValueError"])  # the second: only a tokenizer lacks
 @pytest.mark.parametrize(
     ("hub", "cause"),
     [("empty", "no such model"), ("down", "could not be reached"), ("offline", "turned off")],
 )
-def test_a_model_that_cannot_be_had_names_the_cause(hub, cause, tmp_path):
+def test_a_model_that_cannot_be_had_names_the_cause(hub, cause, error, tmp_path):
     requests = []
 
     class EmptyHub(http.server.BaseHTTPRequestHandler):
@@ -124,7 +125,7 @@ def test_a_model_that_cannot_be_had_names_the_cause(hub, cause, tmp_path):
             server.server_close()
         else:
             threading.Thread(target=server.serve_forever, daemon=True).start()
-        command = [sys.executable, "-c", FETCH]
+        command = [sys.executable, "-c", FETCH.format(error=error)]
         done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
         if hub != "down":
             server.shutdown()
