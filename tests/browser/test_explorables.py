@@ -66,7 +66,7 @@ def test_dependence_and_drift_are_the_notebooks(visit, site):
     for at in positions(figure, 6):
         found = shown(figure)
         assert len(found) == 5
-        assert found == pytest.approx(grid.loc[tuple(at.values())][list(found)].to_dict())
+        assert found == grid.loc[tuple(at.values())][list(found)].to_dict()
         seen.add(found["risk"])
     assert len(seen) >= 3
 
@@ -82,13 +82,10 @@ def test_each_head_shows_its_own_measurements(visit, site):
     figure = visit(PAGE).locator("#explorable-heads")
     for at in positions(figure, 6):
         layer, head = int(at["layer"]), int(at["head"])
-        weights = parts[f"layer{layer}_head{head}"].to_dict()
-        assert shown(figure, "rect[data-name]") == pytest.approx(weights)
+        assert shown(figure, "rect[data-name]") == parts[f"layer{layer}_head{head}"].to_dict()
         for name, value in shown(figure).items():
             rows = table(site, "pretrained_assumptions", name).set_index(["series", "at"])["value"]
-            assert value == pytest.approx(
-                rows.to_dict()[series[name], f"layer {layer} head {head}"]
-            )
+            assert value == rows.to_dict()[series[name], f"layer {layer} head {head}"]
     figure.locator(".cell").nth(1).click()
     expect(figure.get_by_role("status")).to_contain_text("Layer 1, head 2.")
     figure.locator("select").press("End")

@@ -55,8 +55,8 @@ def is_dead(link):
     return not path.is_file() or (bool(anchor) and anchor not in anchors(path))
 
 
-def serious_findings(page, **options):
-    found = Axe().run(page, options={"resultTypes": ["violations"], "preload": False, **options})
+def serious_findings(page):
+    found = Axe().run(page, options={"resultTypes": ["violations"], "preload": False})
     return [
         f"{violation['id']}: {node['html'][:150]} {node['failureSummary']!r}"
         for violation in found.response["violations"]
@@ -78,8 +78,7 @@ def test_a_page_is_whole_and_legible(visit, name):
 
     page.evaluate(THIN_OUT)
     page.wait_for_function(SETTLED)
-    rules = ["color-contrast", "scrollable-region-focusable"]  # all the rules run below
-    assert not (found := serious_findings(page, runOnly=rules)), "\n".join(found)
+    assert not (found := serious_findings(page)), "\n".join(found)
     page.set_viewport_size(DESKTOP)
     page.emulate_media(color_scheme="dark")
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
